@@ -17,16 +17,10 @@ if TYPE_CHECKING:
     from . import theory as theory
     from . import training as training
     from . import wrappers as wrappers
-    from ._core.errors import EluderWarning as EluderWarning
-    from ._core.errors import MemoryLimitError as MemoryLimitError
-    from ._core.errors import PrecisionWarning as PrecisionWarning
-    from ._core.posterior import Posterior as Posterior
     from ._design.api import greedy_design as greedy_design
     from ._design.api import greedy_order as greedy_order
     from ._design.api import maximize_gain as maximize_gain
-    from ._design.box import Box as Box
     from ._design.critical import critical_gain as critical_gain
-    from ._design.point_set import PointSet as PointSet
     from ._design.result import Bracket as Bracket
     from ._design.result import ContinuousDesign as ContinuousDesign
     from ._design.result import Design as Design
@@ -42,6 +36,8 @@ if TYPE_CHECKING:
     from ._dimension.width import is_independent as is_independent
     from ._dimension.width import width as width
     from ._dimension.witness import Witness as Witness
+    from ._domain.box import Box as Box
+    from ._domain.point_set import PointSet as PointSet
     from ._gain.functional import gain_increments as gain_increments
     from ._gain.functional import information_gain as information_gain
     from ._gain.layers import GainIncrements as GainIncrements
@@ -49,10 +45,14 @@ if TYPE_CHECKING:
     from ._gain.layers import TargetGain as TargetGain
     from ._gain.targets import target_gain as target_gain
     from ._neural.bonus import ExplorationBonus as ExplorationBonus
+    from ._posterior.posterior import Posterior as Posterior
     from ._rollout.comparison import Comparison as Comparison
     from ._rollout.comparison import compare as compare
     from ._rollout.loop import run as run
     from ._rollout.result import Run as Run
+    from ._util.errors import EluderWarning as EluderWarning
+    from ._util.errors import MemoryLimitError as MemoryLimitError
+    from ._util.errors import PrecisionWarning as PrecisionWarning
 else:
     # Hidden from type checkers, so that they still report a misspelt name.
     def __getattr__(name: str) -> Any:
@@ -66,15 +66,15 @@ else:
 
 _SUBMODULES = ("agents", "datasets", "envs", "kernels", "neural", "theory", "training", "wrappers")
 _EXPORTS = {
-    "._core.errors": ("EluderWarning", "MemoryLimitError", "PrecisionWarning"),
-    "._core.posterior": ("Posterior",),
+    "._util.errors": ("EluderWarning", "MemoryLimitError", "PrecisionWarning"),
+    "._posterior.posterior": ("Posterior",),
     "._gain.functional": ("gain_increments", "information_gain"),
     "._gain.layers": ("GainIncrements", "InformationGain", "TargetGain"),
     "._gain.targets": ("target_gain",),
     "._design.api": ("greedy_design", "greedy_order", "maximize_gain"),
-    "._design.box": ("Box",),
+    "._domain.box": ("Box",),
     "._design.critical": ("critical_gain",),
-    "._design.point_set": ("PointSet",),
+    "._domain.point_set": ("PointSet",),
     "._design.result": ("Bracket", "ContinuousDesign", "Design"),
     "._dimension.api": ("eluder_dimension",),
     "._dimension.classes": ("FiniteClass", "FunctionClass", "RKHSBall"),

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._core.checks import as_count
+from ._util.checks import as_count
 
 __all__ = ["Dataset", "digits", "elevation"]
 

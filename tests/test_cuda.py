@@ -16,11 +16,11 @@ from pretend_cuda import PretendCuda
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._core import memory
-from eluder_torch._core.clock import Clock
 from eluder_torch._design.space import check_space
 from eluder_torch._dimension.beam import _Beam, _Style
 from eluder_torch._dimension.walk import narrowest_first
+from eluder_torch._util import memory
+from eluder_torch._util.clock import Clock
 
 from oracles import f64, rand
 

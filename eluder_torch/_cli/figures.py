@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._core.drawing import BLUE, GREEN, GREY, ORANGE, drawing, printable
 from .._design.result import Design
 from .._dimension.result import EluderDimension
+from .._io.drawing import BLUE, GREEN, GREY, ORANGE, drawing, printable
 
 if TYPE_CHECKING:
-    from .design_request import Request
+    from .inputs.design_request import Request
 
 _MOST_DOTS = 20_000
 

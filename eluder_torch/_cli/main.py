@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from .._core.drawing import printable
+from .._io.drawing import printable
 from .options import parse
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            importlib.import_module(f".{options.command}", __package__).run(options)
+            importlib.import_module(f".commands.{options.command}", __package__).run(options)
     except (ValueError, TypeError, MemoryError) as error:
         _complain("error", str(error) or "out of memory. Use fewer points.")
         return 2

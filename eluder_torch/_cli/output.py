@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._core.drawing import printable
-from .._core.errors import PrecisionWarning
-from .._core.files import write_whole
+from .._io.drawing import printable
+from .._io.files import write_whole
+from .._util.errors import PrecisionWarning
 
 FORMAT_VERSION = 1  # of the JSON
 

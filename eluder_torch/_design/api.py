@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from .._core.checks import (
+from .._covariance.recognise import Kernel
+from .._domain.box import Box
+from .._domain.limits import Limits
+from .._domain.sampling import finite_points
+from .._util.checks import (
     TensorLike,
     as_count,
     as_indices,
@@ -15,20 +19,17 @@ from .._core.checks import (
     as_points_like,
     require_flag,
 )
-from .._core.clock import Clock
-from .._core.memory import limited
-from .._core.modes import detached
-from .._core.recognise import Kernel
-from .box import Box
-from .box_search import BoxSearch, check_start
-from .footprint import Footprint
-from .large_search import greedy_in_rounds, maximize_in_parts, require_same_problem
-from .limits import Limits
-from .pool_search import greedy_on_pool, maximize_on_pool
-from .problem import as_spacing, check_candidates, make_criterion, make_generator, require_room
+from .._util.clock import Clock
+from .._util.memory import limited
+from .._util.modes import detached
+from .._util.seeds import make_generator
+from .distributed.footprint import Footprint
+from .distributed.large_search import greedy_in_rounds, maximize_in_parts, require_same_problem
+from .distributed.ranks import Team
+from .problem import as_spacing, check_candidates, make_criterion, require_room
 from .result import Design
-from .sampling import finite_points
-from .team import Team
+from .search.box_search import BoxSearch, check_start
+from .search.pool_search import greedy_on_pool, maximize_on_pool
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -6,21 +6,21 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_number
-from .._core.clock import Clock
-from .._core.errors import PrecisionWarning, warn
-from .._core.modes import detached
-from .._core.recognise import Kernel
-from .box import Box
-from .chooser import GreedyRun
-from .enumeration import enumerate_designs, enumeration_work
-from .exchange import Exchange, Trial
-from .greedy import run_greedy
-from .limits import REPEATS
+from .._covariance.recognise import Kernel
+from .._domain.box import Box
+from .._domain.limits import REPEATS
+from .._util.checks import TensorLike, as_number
+from .._util.clock import Clock
+from .._util.errors import PrecisionWarning, warn
+from .._util.modes import detached
+from .._util.seeds import make_generator
+from .bounds.relaxation import Crossing, Relaxation, Tangent
 from .pool import Pool
-from .problem import make_generator
-from .relaxation import Crossing, Relaxation, Tangent
 from .result import Bracket
+from .search.chooser import GreedyRun
+from .search.enumeration import enumerate_designs, enumeration_work
+from .search.exchange import Exchange, Trial
+from .search.greedy import run_greedy
 from .space import Space, check_space
 
 _MOST_GREEDY_PICKS = 2048

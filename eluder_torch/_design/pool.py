@@ -4,17 +4,16 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.covariance import Covariance, Features
-from .._core.factor import Factor, Index
-from .._core.linalg import not_psd, require_psd
-from .._core.make_factor import make_factor, uses_feature_form
-from .._core.memory import allowed_entries
+from .._covariance.forms import Covariance, Features
 from .._gain.functional import gain_of, increments_of_points
 from .._gain.request import GainRequest
+from .._numerics.linalg import not_psd, require_psd
+from .._posterior.factor import Factor, Index
+from .._posterior.make_factor import make_factor, uses_feature_form
+from .._util.memory import allowed_entries
 
 _SLACK = 1e-10  # error allowed in a fast kernel column, relative to the noise
 _PSD_SAMPLE = 1024
@@ -68,16 +67,6 @@ class Criterion:
 
     def embed(self, x: Tensor) -> Tensor:
         return self.covariance.embed(x) if isinstance(self.covariance, Features) else x
-
-
-def first_occurrences(rows: Tensor) -> Tensor:
-    """Which rows differ from every row before them."""
-    # As bytes, which sorts far faster than row by row. Adding 0 turns −0 into 0.
-    array = np.ascontiguousarray((rows.double() + 0.0).cpu().numpy())
-    keys = array.view(np.dtype((np.void, array.itemsize * array.shape[1])))[:, 0]
-    first = torch.zeros(len(rows), dtype=torch.bool)
-    first[torch.from_numpy(np.unique(keys, return_index=True)[1])] = True
-    return first.to(rows.device)
 
 
 def psd_sample(count: int) -> slice:

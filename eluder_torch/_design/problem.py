@@ -3,12 +3,16 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.checks import (
+from .._covariance.forms import Features
+from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._domain.limits import Limits
+from .._gain.targets import as_targets
+from .._posterior.make_factor import uses_feature_form
+from .._util.checks import (
     TensorLike,
     as_count,
     as_given_noise,
@@ -23,17 +27,8 @@ from .._core.checks import (
     require_flag,
     result_dtype,
 )
-from .._core.covariance import Features
-from .._core.make_factor import uses_feature_form
-from .._core.memory import require_memory
-from .._core.recognise import Kernel, as_scalar_covariance
-from .._gain.targets import as_targets
-from .limits import Limits
+from .._util.memory import require_memory
 from .pool import Criterion, Observed, Pool, psd_sample
-
-
-def make_generator(seed: Any) -> torch.Generator:
-    return torch.Generator().manual_seed(as_count(seed, "seed") % 2**64)
 
 
 def make_criterion(

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.clock import Clock
-from .._core.errors import PrecisionWarning, warn
-from .greedy import run_greedy
-from .limits import Limits
+from .._domain.limits import Limits
+from .._util.clock import Clock
+from .._util.errors import PrecisionWarning, warn
+from .bounds.relaxation import Tangent
 from .pool import Criterion, Pool
-from .relaxation import Tangent
 from .result import ContinuousDesign, Design
+from .search.greedy import run_greedy
 
 
 @dataclass

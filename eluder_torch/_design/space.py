@@ -5,15 +5,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_noise, as_number, as_points, result_dtype
-from .._core.recognise import Kernel
-from .box import Box
-from .box_bound import BoxRelaxation
-from .limits import Limits
+from .._covariance.recognise import Kernel
+from .._domain.box import Box
+from .._domain.limits import Limits
+from .._domain.sampling import Sampler, finite_points
+from .._util.checks import TensorLike, as_noise, as_number, as_points, result_dtype
+from .bounds.box_bound import BoxRelaxation
+from .bounds.relaxation import Relaxation
 from .pool import Criterion, Pool
 from .problem import make_criterion
-from .relaxation import Relaxation
-from .sampling import Sampler, finite_points
 
 _BOX_SAMPLE = 8192
 

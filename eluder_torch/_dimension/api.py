@@ -6,14 +6,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_count, as_number, as_points
-from .._core.clock import Clock
-from .._core.memory import limited
-from .._core.modes import detached
-from .._design.box import Box
-from .._design.pool import first_occurrences
-from .._design.problem import make_generator
 from .._design.space import check_space
+from .._domain.box import Box
+from .._domain.rows import first_occurrences
+from .._util.checks import TensorLike, as_count, as_number, as_points
+from .._util.clock import Clock
+from .._util.memory import limited
+from .._util.modes import detached
+from .._util.seeds import make_generator
 from .classes import FiniteClass, FunctionClass, RKHSBall, require_class, require_no_domain
 from .finite import FiniteSearch
 from .pair_search import grow_sequence

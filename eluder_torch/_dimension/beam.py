@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .._core.clock import Clock
-from .._core.linalg import identity, solve_lower
-from .._core.memory import allowed_entries
-from .._core.square_root import absorb
 from .._design.pool import Pool
+from .._numerics.linalg import identity, solve_lower
+from .._posterior.square_root import absorb
+from .._util.clock import Clock
+from .._util.memory import allowed_entries
 from .walk import Sequence, in_order
 
 _RHOS = tuple(4.0**power for power in range(-4, 3))

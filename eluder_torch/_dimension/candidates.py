@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._core.covariance import Features, Stationary, select_columns
-from .._core.distance import ROUNDOFF
-from .._design.pool import first_occurrences
+from .._covariance.forms import Features, Stationary, select_columns
 from .._design.space import Space
+from .._domain.rows import first_occurrences
+from .._numerics.distance import ROUNDOFF
 
 
 def usable_candidates(space: Space) -> Tensor:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_scale, as_tensor, require_finite
-from .._core.recognise import Kernel, require_kernel
+from .._covariance.recognise import Kernel, require_kernel
+from .._util.checks import TensorLike, as_scale, as_tensor, require_finite
 
 
 class FunctionClass:

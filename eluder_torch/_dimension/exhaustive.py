@@ -6,9 +6,9 @@ Independence depends on the set of predecessors and not on their order, so 2ᴺ 
 import torch
 from torch import Tensor
 
-from .._core.clock import Clock
-from .._core.memory import chunks
 from .._design.pool import Pool
+from .._util.clock import Clock
+from .._util.memory import chunks
 from .geometry import FeatureGeometry, Geometry, GramGeometry, geometry_of
 from .independence import decide
 from .walk import Sequence

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.clock import Clock
-from .._core.memory import chunks, require_memory
-from .._design.enumeration import subsets
+from .._design.search.enumeration import subsets
+from .._util.clock import Clock
+from .._util.memory import chunks, require_memory
 from .classes import FiniteClass
 
 _TIE = 1e-12  # squared distances this close count as equal, as 0.1 + 0.2 and 0.3 should

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.covariance import Covariance, Features
-from .._core.distance import ROUNDOFF
-from .._core.linalg import diagonal, require_psd
+from .._covariance.forms import Covariance, Features
+from .._numerics.distance import ROUNDOFF
+from .._numerics.linalg import diagonal, require_psd
 from .spectrum import Spectrum
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.linalg import diagonal
+from .._numerics.linalg import diagonal
 from .geometry import FeatureGeometry, Geometry, GramGeometry
 from .spectrum import Spectrum
 

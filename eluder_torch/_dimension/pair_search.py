@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._core.clock import Clock
+from .._util.clock import Clock
 from .parametric import ParametricClass
 from .witness import PairWitness
 

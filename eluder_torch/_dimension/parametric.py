@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import (
+from .._covariance.extra_kernels import Transformed
+from .._util.checks import (
     TensorLike,
     as_count,
     as_points,
@@ -20,8 +21,7 @@ from .._core.checks import (
     require_choice,
     require_finite,
 )
-from .._core.extra_kernels import Transformed
-from .._core.modes import detached
+from .._util.modes import detached
 from .classes import FunctionClass, RKHSBall
 
 Norm = Literal["frobenius", "spectral"]

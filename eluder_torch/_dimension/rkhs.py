@@ -5,18 +5,18 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_pool
-from .._core.clock import Clock
-from .._core.covariance import Features
-from .._core.distance import ROUNDOFF
-from .._core.errors import PrecisionWarning, warn
-from .._core.memory import is_limited, require_memory
-from .._core.recognise import as_scalar_covariance
-from .._design.box import Box
+from .._covariance.forms import Features
+from .._covariance.recognise import as_scalar_covariance
 from .._design.critical import critical_upper
-from .._design.limits import REPEATS
 from .._design.pool import Pool
 from .._design.space import Space, check_space
+from .._domain.box import Box
+from .._domain.limits import REPEATS
+from .._numerics.distance import ROUNDOFF
+from .._util.checks import TensorLike, as_pool
+from .._util.clock import Clock
+from .._util.errors import PrecisionWarning, warn
+from .._util.memory import is_limited, require_memory
 from .beam import lengthen
 from .candidates import usable_candidates
 from .classes import RKHSBall

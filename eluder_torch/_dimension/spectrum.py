@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.distance import ROUNDOFF
+from .._numerics.distance import ROUNDOFF
 
 # Outside this range the objective is within rounding of its value at the nearer end.
 LOG_RHO_RANGE = 37

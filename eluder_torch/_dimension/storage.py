@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.files import write_whole
-from .._core.recognise import as_scalar_covariance
+from .._covariance.recognise import as_scalar_covariance
+from .._io.files import write_whole
 from .classes import FiniteClass, FunctionClass, RKHSBall, require_class
 from .parametric import LinearClass, ParametricClass, QuadraticClass
 from .witness import KernelWitness, PairWitness, TableWitness, Witness

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from .._core.clock import Clock
-from .._core.distance import ROUNDOFF
-from .._core.linalg import diagonal
-from .._core.memory import chunks
-from .._design.envelope import envelope_of
-from .._design.limits import Limits
+from .._design.bounds.relaxation import Crossing, Relaxation
 from .._design.pool import Pool
-from .._design.relaxation import Crossing, Relaxation
 from .._design.space import Space
+from .._domain.envelope import envelope_of
+from .._domain.limits import Limits
+from .._numerics.distance import ROUNDOFF
+from .._numerics.linalg import diagonal
+from .._util.clock import Clock
+from .._util.memory import chunks
 
 _FIRST_RHO = 0.15
 _STEP = 2.0

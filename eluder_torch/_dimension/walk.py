@@ -11,14 +11,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._core.clock import Clock
-from .._core.factor import Factor, Index
-from .._core.feature_factor import FeatureFactor
-from .._core.kernel_factor import KernelFactor
-from .._core.make_factor import make_factor
-from .._core.memory import allowed_entries
-from .._core.modes import queues_work
 from .._design.pool import Pool
+from .._posterior.factor import Factor, Index
+from .._posterior.feature_factor import FeatureFactor
+from .._posterior.kernel_factor import KernelFactor
+from .._posterior.make_factor import make_factor
+from .._util.clock import Clock
+from .._util.memory import allowed_entries
+from .._util.modes import queues_work
 from .geometry import dot_error
 from .independence import Trial
 

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.checks import (
+from .._covariance.forms import Features
+from .._covariance.recognise import Kernel, as_covariance, require_one_output
+from .._util.checks import (
     TensorLike,
     as_number,
     as_points,
@@ -16,11 +18,9 @@ from .._core.checks import (
     broadcast_batches,
     result_dtype,
 )
-from .._core.covariance import Features
-from .._core.errors import PrecisionWarning, warn
-from .._core.memory import allowed_entries, is_limited, limited, require_memory
-from .._core.modes import eager, needs_graph
-from .._core.recognise import Kernel, as_covariance, require_one_output
+from .._util.errors import PrecisionWarning, warn
+from .._util.memory import allowed_entries, is_limited, limited, require_memory
+from .._util.modes import eager, needs_graph
 from .geometry import FeatureGeometry, Geometry, GramGeometry, geometry_of
 from .independence import decide
 from .spectrum import Spectrum

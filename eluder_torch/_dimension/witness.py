@@ -10,9 +10,9 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_indices, as_points
-from .._core.covariance import Covariance, Features
-from .._core.distance import ROUNDOFF
+from .._covariance.forms import Covariance, Features
+from .._numerics.distance import ROUNDOFF
+from .._util.checks import TensorLike, as_indices, as_points
 from .classes import FiniteClass, FunctionClass
 from .parametric import ParametricClass
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.checks import broadcast_batches
-from .._core.errors import PrecisionWarning, warn
-from .._core.linalg import identity, log_pivots, ridge_root, solve_lower
-from .._core.memory import require_memory
+from .._numerics.linalg import identity, log_pivots, ridge_root, solve_lower
+from .._util.checks import broadcast_batches
+from .._util.errors import PrecisionWarning, warn
+from .._util.memory import require_memory
 from .logdet import Method, logdet1p
 
 _GRAM_IS_SAFE = 1e6  # a Gram matrix of this trace costs the gain about 1e-10

@@ -4,11 +4,11 @@ import math
 
 from torch import Tensor
 
-from .._core.checks import TensorLike, require_choice
-from .._core.covariance import Features
-from .._core.memory import require_memory
-from .._core.modes import eager, needs_graph
-from .._core.recognise import Kernel
+from .._covariance.forms import Features
+from .._covariance.recognise import Kernel
+from .._util.checks import TensorLike, require_choice
+from .._util.memory import require_memory
+from .._util.modes import eager, needs_graph
 from .feature_form import feature_gain, feature_increments
 from .fused import fused_gain
 from .kernel_form import kernel_gain

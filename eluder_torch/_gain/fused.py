@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import extremes
-from .._core.covariance import Stationary, select_columns
-from .._core.distance import (
+from .._covariance.forms import Stationary, select_columns
+from .._covariance.profiles import Profile
+from .._numerics.distance import (
     distance_gradients,
     product_distances,
     product_error,
     squared_distance,
 )
-from .._core.linalg import diagonal, inverse_from_cholesky
-from .._core.memory import chunks, empty
-from .._core.modes import needs_graph, under_transform
-from .._core.profiles import RATES, SLOPE_UNITS, profile_, profile_argument_
+from .._numerics.lapack import factorise_, inverse_or_triangle
+from .._numerics.linalg import diagonal, inverse_from_cholesky
+from .._util.checks import extremes
+from .._util.memory import chunks, empty
+from .._util.modes import needs_graph, under_transform
 from .kernel_form import kernel_gain
-from .lapack import factorise_, inverse_or_triangle
 from .logdet import TINY
 from .request import GainRequest
 
@@ -31,7 +31,7 @@ _PRODUCT_SLACK = 1e-10  # error allowed in a correlation, relative to the nugget
 
 
 class _Settings(NamedTuple):
-    nu: float
+    profile: Profile
     seen: int
     least_nugget: float
     train: bool
@@ -42,17 +42,19 @@ class _FusedGain(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, nugget: Tensor, settings: _Settings) -> Tensor:
-        nu, seen, least, train = ctx.settings = settings
+        profile, seen, least, train = ctx.settings = settings
         z = (x - x.mean(-2, keepdim=True)).mul_(scale)
         norms = (z * z).sum(-1, keepdim=True)
-        ctx.compact = nu != 0.5 and product_error(norms, z.shape[-1]) <= _PRODUCT_SLACK * least
+        ctx.compact = profile.steepest < math.inf and (
+            product_error(norms, z.shape[-1]) <= _PRODUCT_SLACK * least
+        )
         if ctx.compact:
-            matrix = product_distances(z, norms, RATES[nu])
+            matrix = product_distances(z, norms, profile.rate)
         else:
-            matrix = profile_argument_(squared_distance(x, x, scale), nu)
+            matrix = profile.argument_(squared_distance(x, x, scale))
         slope = empty(matrix.shape, x.device) if train else None
         for part, slope_part in _pieces(matrix, slope):
-            profile_(part if nu == math.inf else part.clamp_min_(0), nu, slope_part)
+            profile.overwrite(part, slope_part)
         pivots = diagonal(matrix).copy_(nugget + 1)
         lower = factorise_(matrix)
         ctx.save_for_backward(x, scale, nugget, lower, slope, z)
@@ -62,9 +64,9 @@ class _FusedGain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, nugget, lower, slope, z = ctx.saved_tensors
-        nu, seen, _, _ = ctx.settings
+        profile, seen, _, _ = ctx.settings
         if torch.is_grad_enabled():
-            return *_general_gradients(upstream, x, scale, nugget, nu, seen), None
+            return *_general_gradients(upstream, x, scale, nugget, profile, seen), None
         weights, halved = inverse_or_triangle(lower)
         if seen:
             before = inverse_from_cholesky(lower[..., :seen, :seen])
@@ -79,7 +81,7 @@ class _FusedGain(torch.autograd.Function):
         wide = upstream[..., None, None] if upstream.ndim else upstream
         if not ctx.compact:
             first, second, third = distance_gradients(weights, x, x, scale)
-            wide = wide * (SLOPE_UNITS[nu] * (1 + halved))
+            wide = wide * (profile.slope_unit * (1 + halved))
             return (first + second) * wide, third * wide, by_nugget, None
         # Products are twice as fast with the thin factor on the left.
         pulls, totals = z.mT @ weights, weights.sum(-1)
@@ -87,7 +89,7 @@ class _FusedGain(torch.autograd.Function):
             pulls, totals = pulls.add_(z.mT @ weights.mT), totals.add_(weights.sum(-2))
         by_z = (z * totals.unsqueeze(-1)).sub_(pulls.mT)
         # Not in place: under a vectorised Jacobian, `upstream` has a hidden batch dimension.
-        by_z = by_z * (wide * (4 * SLOPE_UNITS[nu]))
+        by_z = by_z * (wide * (4 * profile.slope_unit))
         by_scale = (by_z * z).sum_to_size(scale.shape) / scale if ctx.needs_input_grad[1] else None
         return by_z.mul_(scale), by_scale, by_nugget, None
 
@@ -102,14 +104,14 @@ def _pieces(matrix: Tensor, slope: Tensor | None) -> list[tuple[Tensor, Tensor |
 
 
 def _general_gradients(
-    upstream: Tensor, x: Tensor, scale: Tensor, nugget: Tensor, nu: float, seen: int
+    upstream: Tensor, x: Tensor, scale: Tensor, nugget: Tensor, profile: Profile, seen: int
 ) -> list[Tensor | None]:
     """The same gradients with a graph of their own, for higher derivatives."""
     # Views keep the three partial derivatives apart when one input was computed from another.
     x, scale, nugget = inputs = [t.view_as(t) for t in (x, scale, nugget)]
     nugget = nugget.expand(x.shape[:-1])
     request = GainRequest(
-        Stationary(nu, scale, x.new_ones(()), None),
+        Stationary(profile, scale, x.new_ones(()), None),
         x[..., seen:, :],
         nugget[..., seen:],
         x[..., :seen, :],
@@ -140,5 +142,5 @@ def fused_gain(request: GainRequest, batch: tuple[int, ...]) -> Tensor | None:
     if least < _LEAST_NUGGET * x.shape[-2] or most > 1 / TINY:
         return None
     x, scale = select_columns(x, kernel.dims), kernel.inverse_lengthscale
-    settings = _Settings(kernel.nu, seen, least, needs_graph(x, scale, nugget))
+    settings = _Settings(kernel.profile, seen, least, needs_graph(x, scale, nugget))
     return _FusedGain.apply(x, scale, nugget, settings)  # type: ignore[no-any-return, no-untyped-call]

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.distance import ROUNDOFF
-from .._core.errors import PrecisionWarning, warn
-from .._core.linalg import diagonal, identity, plus_identity, require_psd, solve_lower
+from .._numerics.distance import ROUNDOFF
+from .._numerics.linalg import diagonal, identity, plus_identity, require_psd, solve_lower
+from .._util.errors import PrecisionWarning, warn
 from .feature_form import feature_gain, feature_increments
 from .logdet import Method, increments_of, logdet1p
 from .request import GainRequest

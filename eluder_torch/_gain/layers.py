@@ -4,8 +4,8 @@ import numbers
 
 from torch import Tensor, nn
 
-from .._core.checks import TensorLike, as_points, as_positive_tensor, require_choice
-from .._core.recognise import Kernel, require_kernel
+from .._covariance.recognise import Kernel, require_kernel
+from .._util.checks import TensorLike, as_points, as_positive_tensor, require_choice
 from .functional import gain_increments, information_gain
 from .logdet import METHODS, Method
 from .targets import target_gain

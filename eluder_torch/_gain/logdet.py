@@ -5,8 +5,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from .._core.linalg import diagonal, identity, inverse_from_cholesky, log_pivots, plus_identity
-from .._core.modes import under_transform
+from .._numerics.linalg import diagonal, identity, inverse_from_cholesky, log_pivots, plus_identity
+from .._util.modes import under_transform
 
 Method = Literal["auto", "slogdet", "cholesky", "qr"]
 METHODS = get_args(Method)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.checks import (
+from .._covariance.forms import Covariance
+from .._covariance.recognise import Kernel, as_covariance
+from .._util.checks import (
     TensorLike,
     as_given_noise,
     as_noise,
@@ -14,8 +16,6 @@ from .._core.checks import (
     broadcast_batches,
     result_dtype,
 )
-from .._core.covariance import Covariance
-from .._core.recognise import Kernel, as_covariance
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_noise, as_points_like, broadcast_batches
-from .._core.covariance import Covariance
-from .._core.modes import eager
-from .._core.recognise import Kernel
+from .._covariance.forms import Covariance
+from .._covariance.recognise import Kernel
+from .._util.checks import TensorLike, as_noise, as_points_like, broadcast_batches
+from .._util.modes import eager
 from .functional import gain_of
 from .request import check_request
 

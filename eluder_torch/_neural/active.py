@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from .._core.checks import TensorLike, as_count, as_indices, as_scale, require_finite
-from .._core.modes import detached
-from .._core.recognise import Kernel, require_kernel
+from .._covariance.recognise import Kernel, require_kernel
 from .._design.api import greedy_design
+from .._util.checks import TensorLike, as_count, as_indices, as_scale, require_finite
+from .._util.modes import detached
 from .batches import Forward, Inputs
 from .features import Extractor
 from .gradients import Gradients

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from .._core.checks import as_tensor
+from .._util.checks import as_tensor
 from .isolation import borrowed, placement
 
 Inputs: TypeAlias = Tensor | np.ndarray | DataLoader[Any] | Dataset[Any] | Iterable[Any]

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import (
+from .._posterior.square_root import RunningRoots
+from .._util.checks import (
     TensorLike,
     as_count,
     as_scale,
@@ -17,9 +18,8 @@ from .._core.checks import (
     require_flag,
     result_dtype,
 )
-from .._core.memory import require_memory
-from .._core.modes import detached, eager
-from .._core.square_root import RunningRoots
+from .._util.memory import require_memory
+from .._util.modes import detached, eager
 
 Form = Literal["gain", "elliptical"]
 Memory = Literal["episodic", "lifelong", "shared"]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import as_count, require_finite
-from .._core.modes import detached
+from .._util.checks import as_count, require_finite
+from .._util.modes import detached
 from .batches import Forward, Inputs, batches_of, default_forward, for_model, leading_tensor
 from .gradients import GradientRows, Gradients
 from .isolation import untouched

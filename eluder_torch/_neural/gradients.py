@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import as_count, require_choice
-from .._core.memory import require_memory
-from .._design.problem import make_generator
+from .._util.checks import as_count, require_choice
+from .._util.memory import require_memory
+from .._util.seeds import make_generator
 from .batches import Forward, leading_tensor, map_tensors, rows_of, tensors_in
 from .layers import find_layer
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from torch import Tensor, nn
 
-from .._core.checks import require_choice
+from .._util.checks import require_choice
 from .batches import Forward, leading_tensor, tensors_in
 
 Reduction = Literal["flatten", "spatial_mean", "token_mean", "first_token", "last_token"]

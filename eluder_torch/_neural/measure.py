@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import as_count, as_number, as_scale, require_flag
-from .._core.clock import Clock
-from .._core.modes import detached
 from .._dimension.api import eluder_dimension
 from .._dimension.classes import RKHSBall
 from .._dimension.result import EluderDimension
 from .._dimension.width import width_unit
 from .._gain.functional import information_gain
+from .._util.checks import as_count, as_number, as_scale, require_flag
+from .._util.clock import Clock
+from .._util.modes import detached
 from .batches import Forward, Inputs
 from .features import Extracted, Extractor
 from .gradients import Gradients

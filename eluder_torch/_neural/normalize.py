@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from .._core.checks import require_choice
+from .._util.checks import require_choice
 
 Normalize = Literal["none", "rows", "global", "centered"]
 

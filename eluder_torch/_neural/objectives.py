@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import (
+from .._covariance.recognise import Kernel, require_kernel
+from .._dimension.width import width_unit
+from .._gain.functional import gain_increments, information_gain
+from .._util.checks import (
     TensorLike,
     as_number,
     as_scale,
@@ -12,10 +15,7 @@ from .._core.checks import (
     require_flag,
     result_dtype,
 )
-from .._core.modes import eager
-from .._core.recognise import Kernel, require_kernel
-from .._dimension.width import width_unit
-from .._gain.functional import gain_increments, information_gain
+from .._util.modes import eager
 from .normalize import Normalize, normalized, require_normalize
 from .ranks import gather_rows
 

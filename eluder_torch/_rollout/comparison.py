@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.checks import as_count
-from .._core.clock import Clock
-from .._core.drawing import COLOURS, drawing, printable
+from .._io.drawing import COLOURS, drawing, printable
+from .._util.checks import as_count
+from .._util.clock import Clock
 from .agent import Agent, Env
 from .loop import run
 from .result import Run, weakest_kind

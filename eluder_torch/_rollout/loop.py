@@ -8,12 +8,12 @@ from typing import Any
 import gymnasium as gym
 import torch
 
-from .._core.checks import as_count
-from .._core.clock import Clock
+from .._io.states import require_stamp, stamped
+from .._util.checks import as_count
+from .._util.clock import Clock
+from .._util.seeds import stream
 from .agent import Agent, Env
-from .randomness import stream
 from .result import Run, weakest_kind
-from .states import require_stamp, stamped
 
 LARGEST_REWARD = 1e100  # agents sum the squares
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.drawing import BLUE, drawing
+from .._io.drawing import BLUE, drawing
 
 
 @dataclass(frozen=True, eq=False, repr=False)

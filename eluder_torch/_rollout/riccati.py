@@ -1,6 +1,6 @@
 """The policy that is optimal for a linear system with a quadratic cost and no bounds."""
 
-from .._core.checks import TensorLike
+from .._util.checks import TensorLike
 from ..theory._lipschitz import _riccati
 from .agent import Array
 

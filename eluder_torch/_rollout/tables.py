@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._core.checks import TensorLike, as_tensor, require_finite
+from .._util.checks import TensorLike, as_tensor, require_finite
 from .agent import Array
 
 

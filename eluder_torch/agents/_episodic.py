@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._io.states import require_stamp, stamped
 from .._rollout.agent import Agent, Array, Env, Policy
 from .._rollout.loop import as_reward
-from .._rollout.randomness import stream
-from .._rollout.states import require_stamp, stamped
 from .._rollout.tables import TablePolicy
+from .._util.seeds import stream
 from ._spaces import Spaces
 
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from .._core.errors import warn
 from .._rollout.agent import Array
 from .._rollout.tables import as_array
+from .._util.errors import warn
 
 
 class RewardRange:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.checks import as_count
-from .._core.modes import detached
 from .._rollout.agent import Array, Env, Policy
 from .._rollout.riccati import RiccatiPolicy
 from .._rollout.tables import TablePolicy, action_values
+from .._util.checks import as_count
+from .._util.modes import detached
 from ._episodic import Replanning
-from ._model import Planner
+from ._models.model import Planner
 from ._spaces import Continuous, Finite, continuous, finite
 
 _CORRELATION = 0.7  # of the search's noise between steps: smooth plans reach farther

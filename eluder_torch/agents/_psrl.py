@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from .._core.checks import TensorLike
-from .._core.recognise import Kernel
+from .._covariance.recognise import Kernel
 from .._rollout.agent import Env, Policy
+from .._util.checks import TensorLike
 from ._episodic import EpisodicAgent, Transitions
-from ._gp_model import GaussianProcessModel
-from ._linear_models import GeneralizedLinearModel, LinearQuadraticModel
-from ._model import Model, Planner
+from ._models.gp_model import GaussianProcessModel
+from ._models.linear_models import GeneralizedLinearModel, LinearQuadraticModel
+from ._models.model import Model, Planner
+from ._models.tabular_models import FiniteModel, TabularModel
 from ._planners import CrossEntropy, DynamicProgramming, Riccati
-from ._tabular_models import FiniteModel, TabularModel
 
 
 class PSRL(EpisodicAgent):

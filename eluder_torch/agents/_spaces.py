@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.checks import as_count
 from .._rollout.agent import Array, Env
 from .._rollout.loop import require_env
+from .._util.checks import as_count
 
 _spaces = gym.spaces
 _HUGE = 1e6  # environments write such bounds to mean none

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from .._core.checks import TensorLike, as_count, as_number, as_points
-from .._core.memory import require_memory
-from .._core.modes import detached
-from .._core.recognise import Kernel, as_scalar_covariance
-from .._rollout.randomness import stream
+from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._util.checks import TensorLike, as_count, as_number, as_points
+from .._util.memory import require_memory
+from .._util.modes import detached
+from .._util.seeds import stream
 from ..datasets import digits
 from ..kernels import RBF
 from ._base import Episodic, Outcome, as_choice

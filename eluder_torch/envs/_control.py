@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from .._core.checks import TensorLike, as_count, as_number
 from .._rollout.agent import Array, Policy
-from .._rollout.randomness import stream
 from .._rollout.riccati import RiccatiPolicy
 from .._rollout.tables import as_array
+from .._util.checks import TensorLike, as_count, as_number
+from .._util.seeds import stream
 from ._base import Episodic, Outcome
 
 _EVALUATION_PATHS = 64

@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from .._core.checks import TensorLike, as_count, as_indices, as_number, as_tensor
 from .._rollout.agent import Array, Policy
-from .._rollout.randomness import stream
 from .._rollout.tables import TablePolicy, as_array, as_distributions
+from .._util.checks import TensorLike, as_count, as_indices, as_number, as_tensor
+from .._util.seeds import stream
 from ._base import Episodic, Outcome, as_choice
 
 

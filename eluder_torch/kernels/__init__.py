@@ -3,7 +3,7 @@
 All are ordinary, trainable GPyTorch kernels. Any other GPyTorch kernel works as well.
 """
 
-from .._core.extra_kernels import Categorical, Transformed
+from .._covariance.extra_kernels import Categorical, Transformed
 from ._fit import fit, guess
 from ._from_model import from_model
 from ._result import KernelAndNoise

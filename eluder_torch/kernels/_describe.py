@@ -1,13 +1,12 @@
 """A kernel as plain data: its class in this package, and that class's arguments."""
 
-import math
 from typing import Any
 
 import torch
 
-from .._core.extra_kernels import Categorical
-from .._core.recognise import Kernel, require_kernel
-from .._core.shadow import behaves_as, gpytorch, make_shadow, smoothness
+from .._covariance.extra_kernels import Categorical
+from .._covariance.recognise import Kernel, require_kernel
+from .._covariance.shadow import behaves_as, gpytorch, make_shadow, profile_of
 
 
 class NoDescription(ValueError):
@@ -35,10 +34,10 @@ def _describe(kernel: Any, dims: list[int] | None, scale: float) -> dict[str, An
         scale, kernel = scale * kernel.outputscale.item(), kernel.base_kernel
     columns = {} if dims is None else {"active_dims": dims}
 
-    if (nu := smoothness(kernel)) is not None:
+    if (profile := profile_of(kernel)) is not None:
         lengths = [_rounded(value) for value in kernel.lengthscale.reshape(-1).tolist()]
         return {
-            **({"type": "RBF"} if nu == math.inf else {"type": "Matern", "nu": nu}),
+            **profile.description(),
             "lengthscale": lengths if len(lengths) > 1 else lengths[0],
             "outputscale": _rounded(scale),
             **columns,

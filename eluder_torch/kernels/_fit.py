@@ -9,7 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import (
+from .._covariance.extra_kernels import Categorical
+from .._covariance.recognise import Kernel, as_covariance, as_scalar_covariance
+from .._covariance.shadow import draw_late_weights, gpytorch
+from .._util.checks import (
     TensorLike,
     as_count,
     as_indices,
@@ -18,12 +21,9 @@ from .._core.checks import (
     as_tensor,
     require_finite,
 )
-from .._core.errors import warn
-from .._core.extra_kernels import Categorical
-from .._core.modes import detached, one_scipy_thread
-from .._core.recognise import Kernel, as_covariance, as_scalar_covariance
-from .._core.shadow import draw_late_weights, gpytorch
-from .._design.problem import make_generator
+from .._util.errors import warn
+from .._util.modes import detached, one_scipy_thread
+from .._util.seeds import make_generator
 from ._result import KernelAndNoise
 from ._typed import RBF, Matern, Product, log_scale
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import as_count
-from .._core.covariance import Stationary
-from .._core.extra_kernels import Transformed
-from .._core.modes import detached
-from .._core.recognise import Kernel, as_covariance
-from .._core.shadow import gpytorch, to_dense
+from .._covariance.extra_kernels import Transformed
+from .._covariance.forms import Stationary
+from .._covariance.recognise import Kernel, as_covariance
+from .._covariance.shadow import gpytorch, to_dense
+from .._util.checks import as_count
+from .._util.modes import detached
 from ._result import KernelAndNoise
 from ._typed import RBF, Matern, log_scale
 
@@ -126,9 +126,9 @@ def _in_raw_units(kernel: Any, transform: Any, factor: float, like: Tensor) -> K
             rates.reciprocal()[0].tolist(),
             factor * covariance.outputscale.item(),
         )
-        if covariance.nu == math.inf:
-            return RBF(lengthscale, outputscale=outputscale, active_dims=dims)
-        return Matern(lengthscale, nu=covariance.nu, outputscale=outputscale, active_dims=dims)
+        shape = covariance.profile.description()
+        kind = {"RBF": RBF, "Matern": Matern}[shape.pop("type")]
+        return kind(lengthscale, outputscale=outputscale, active_dims=dims, **shape)
     scaled: Any = gpytorch.kernels.ScaleKernel(kernel, outputscale_constraint=log_scale()).to(like)
     scaled.outputscale = like.new_tensor(factor)
     return scaled if transform is None else Transformed(transform, scaled)

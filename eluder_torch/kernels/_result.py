@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .._core.recognise import Kernel
+from .._covariance.recognise import Kernel
 from ._describe import one_line
 
 

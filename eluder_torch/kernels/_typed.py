@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .._core.checks import as_number, as_tensor
-from .._core.extra_kernels import as_active_dims
-from .._core.recognise import Kernel
-from .._core.shadow import gpytorch
+from .._covariance.extra_kernels import as_active_dims
+from .._covariance.recognise import Kernel
+from .._covariance.shadow import gpytorch
+from .._util.checks import as_number, as_tensor
 
 
 def log_scale() -> Any:

@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
-from .._core.checks import as_number
-from .._core.extra_kernels import Categorical
-from .._core.plain_yaml import FORMAT_VERSION, fields, listed, load_document, number
-from .._core.recognise import Kernel
+from .._covariance.extra_kernels import Categorical
+from .._covariance.recognise import Kernel
+from .._io.plain_yaml import FORMAT_VERSION, fields, listed, load_document, number
+from .._util.checks import as_number
 from ._describe import describe
 from ._result import KernelAndNoise
 from ._typed import RBF, Linear, Matern, Product, Sum

@@ -4,9 +4,7 @@ import math
 
 import torch
 
-from .._core.checks import TensorLike, as_count, as_number, as_points, as_tensor
-from .._core.modes import detached
-from .._core.recognise import as_scalar_covariance
+from .._covariance.recognise import as_scalar_covariance
 from .._dimension.classes import FiniteClass, FunctionClass, RKHSBall
 from .._dimension.parametric import (
     GeneralizedLinearClass,
@@ -14,6 +12,8 @@ from .._dimension.parametric import (
     NetworkClass,
     QuadraticClass,
 )
+from .._util.checks import TensorLike, as_count, as_number, as_points, as_tensor
+from .._util.modes import detached
 from ._domains import Domain, Extent, extent_of
 from ._results import Bound
 

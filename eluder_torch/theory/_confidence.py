@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_indices, as_points, as_tensor, require_finite
-from .._core.modes import detached
-from .._design.problem import make_generator
 from .._dimension.classes import FiniteClass, FunctionClass, RKHSBall, require_class
 from .._dimension.parametric import LinearClass, ParametricClass, QuadraticClass
+from .._util.checks import TensorLike, as_indices, as_points, as_tensor, require_finite
+from .._util.modes import detached
+from .._util.seeds import make_generator
 from ._domains import as_size
 from ._least_squares import BallFit, Fit, ParametricFit, TableFit
 from ._results import Bound

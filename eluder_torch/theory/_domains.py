@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_count, as_number, as_points, as_scale
-from .._design.box import Box
-from .._design.sampling import finite_points
 from .._dimension.api import largest_norm
 from .._dimension.classes import FiniteClass, FunctionClass, require_class, require_no_domain
 from .._dimension.parametric import GeneralizedLinearClass, NetworkClass
 from .._dimension.result import EluderDimension
+from .._domain.box import Box
+from .._domain.sampling import finite_points
+from .._util.checks import TensorLike, as_count, as_number, as_points, as_scale
 from ._results import Bound
 
 

@@ -2,8 +2,8 @@
 
 import math
 
-from .._core.checks import as_count, as_number
 from .._design.result import Bracket
+from .._util.checks import as_count, as_number
 from ._results import Bound
 
 

@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from .._core.covariance import Features
-from .._core.recognise import as_scalar_covariance
+from .._covariance.forms import Features
+from .._covariance.recognise import as_scalar_covariance
 from .._dimension.api import largest_norm
 from .._dimension.classes import FiniteClass, RKHSBall
 from .._dimension.geometry import geometry_of

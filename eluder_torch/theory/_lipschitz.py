@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_count, as_number, as_tensor, require_finite
-from .._core.modes import detached
-from .._design.problem import make_generator
+from .._util.checks import TensorLike, as_count, as_number, as_tensor, require_finite
+from .._util.modes import detached
+from .._util.seeds import make_generator
 from ._results import Bound
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable
 
-from .._core.checks import as_count, as_number, as_probability
+from .._util.checks import as_count, as_number, as_probability
 from ._domains import Dimension, as_dimension, as_size
 from ._results import Bound, all_proved
 

@@ -1,15 +1,14 @@
 """Growth rates of the gain and of regret, and the decay of a kernel's spectrum."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 
-from .._core.checks import TensorLike, as_count, as_number, as_points
-from .._core.covariance import Features, Stationary
-from .._core.memory import require_memory
-from .._core.modes import detached
-from .._core.recognise import Kernel, as_scalar_covariance
+from .._covariance.forms import Features, Stationary
+from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._util.checks import TensorLike, as_count, as_number, as_points
+from .._util.memory import require_memory
+from .._util.modes import detached
 from ._results import Rate
 
 
@@ -51,13 +50,12 @@ def gain_rate(kernel: Kernel | None = None, *, dim: int, beta: float | None = No
             f"No rate is known for this kernel ({type(kernel).__name__}). Estimate beta with "
             "fit_eigendecay, and pass that."
         )
-    dim, nu = dim if covariance.dims is None else covariance.dims.numel(), covariance.nu
-    if nu == math.inf:
-        return Rate("T", 0, dim + 1, "Srinivas et al. (2009)")
+    dim = dim if covariance.dims is None else covariance.dims.numel()
+    power, log_power = covariance.profile.gain_growth(dim)
+    if power == 0:
+        return Rate("T", power, log_power, "Srinivas et al. (2009)")
     note = "It assumes uniformly bounded eigenfunctions."
-    return Rate(
-        "T", dim / (2 * nu + dim), 2 * nu / (2 * nu + dim), "Vakili et al. (2021)", note=note
-    )
+    return Rate("T", power, log_power, "Vakili et al. (2021)", note=note)
 
 
 def critical_gain_rate(*, dim: int, beta: float) -> Rate:

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass
 
-from .._core.checks import TensorLike, as_count, as_number, as_probability
-from .._core.clock import Clock
-from .._core.modes import detached
-from .._core.recognise import Kernel
-from .._design.limits import REPEATS
-from .._design.problem import make_generator
-from .._design.relaxation import BoundAt
+from .._covariance.recognise import Kernel
+from .._design.bounds.relaxation import BoundAt
 from .._design.space import check_space
 from .._dimension.classes import FunctionClass, require_class
+from .._domain.limits import REPEATS
+from .._util.checks import TensorLike, as_count, as_number, as_probability
+from .._util.clock import Clock
+from .._util.modes import detached
+from .._util.seeds import make_generator
 from ._closed_forms import eluder_bound, kolmogorov_dimension, log_covering_number
 from ._domains import Dimension, Domain, as_dimension, as_size
 from ._radii import product

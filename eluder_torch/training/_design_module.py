@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import TensorLike, as_count, as_number, as_points_like
-from .._core.recognise import Kernel, as_scalar_covariance
-from .._design.box import Box
-from .._design.point_set import PointSet
-from .._design.problem import make_generator
+from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._domain.box import Box
+from .._domain.point_set import PointSet
 from .._gain.functional import information_gain
-from .._rollout.states import require_stamp, stamped
+from .._io.states import require_stamp, stamped
+from .._util.checks import TensorLike, as_count, as_number, as_points_like
+from .._util.seeds import make_generator
 from ._stepped import SteppedModule
 
 

@@ -9,9 +9,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from .._core.checks import as_count, require_flag
-from .._core.errors import warn
-from .._core.modes import detached
 from .._neural.batches import (
     Batches,
     Forward,
@@ -28,6 +25,9 @@ from .._neural.layers import Reduce
 from .._neural.measure import FeatureMeasurement, Meter
 from .._neural.normalize import Normalize
 from .._neural.ranks import from_every_rank, world_size
+from .._util.checks import as_count, require_flag
+from .._util.errors import warn
+from .._util.modes import detached
 from ._monitor_figure import draw_history
 
 if TYPE_CHECKING:

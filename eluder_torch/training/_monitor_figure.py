@@ -3,7 +3,7 @@
 import os
 from typing import TYPE_CHECKING, Any, cast
 
-from .._core.drawing import COLOURS, drawing, printable
+from .._io.drawing import COLOURS, drawing, printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

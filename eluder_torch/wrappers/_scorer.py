@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import as_count, as_number, as_tensor
-from .._core.modes import detached
 from .._neural.batches import for_model
 from .._neural.bonus import ExplorationBonus
 from .._neural.isolation import evaluating
+from .._util.checks import as_count, as_number, as_tensor
+from .._util.modes import detached
 
 Encoder: TypeAlias = Callable[[Any], Any]
 

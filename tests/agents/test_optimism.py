@@ -10,10 +10,10 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch import envs
-from eluder_torch._core.recognise import as_scalar_covariance
+from eluder_torch._covariance.recognise import as_scalar_covariance
 from eluder_torch.agents import FLSVI, KOVI, UCRLEluder
-from eluder_torch.agents._class_estimators import BallEstimator, Sampling, TableEstimator
-from eluder_torch.agents._confidence_sets import best_distributions
+from eluder_torch.agents._optimistic.class_estimators import BallEstimator, Sampling, TableEstimator
+from eluder_torch.agents._optimistic.confidence_sets import best_distributions
 
 from oracles import rand
 

@@ -10,7 +10,7 @@ import torch
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._cli import design
+from eluder_torch._cli.commands import design
 
 import oracles
 from oracles import Spec, rand

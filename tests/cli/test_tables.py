@@ -9,7 +9,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from eluder_torch._tables import files
+from eluder_torch._io.tables import files
 
 POINTS = [[1200.5, 3400.25], [1850.75, -2900.5], [410.25, 3105.125], [2230.0, 0.75]]
 SITES = ["Alder", "Brücke", "Cedar, upper", "Dune"]

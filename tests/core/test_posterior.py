@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._core.make_factor import make_factor
-from eluder_torch._core.recognise import as_scalar_covariance
+from eluder_torch._covariance.recognise import as_scalar_covariance
+from eluder_torch._posterior.make_factor import make_factor
 
 import oracles
 from oracles import Spec, exact_gain, f64, point_sets, rand, specs

@@ -8,10 +8,10 @@ import torch
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._core.clock import Clock
-from eluder_torch._core.recognise import as_scalar_covariance
-from eluder_torch._design.box_bound import largest_deviation
-from eluder_torch._design.envelope import envelope_of
+from eluder_torch._covariance.recognise import as_scalar_covariance
+from eluder_torch._design.bounds.box_bound import largest_deviation
+from eluder_torch._domain.envelope import envelope_of
+from eluder_torch._util.clock import Clock
 
 import oracles
 from oracles import STATIONARY, Spec, f64, rand
@@ -148,14 +148,16 @@ def test_the_certificate_is_within_two_percent(dims):
 
 def test_the_bound_covers_the_box_and_not_just_a_sample(monkeypatch):
     """With five sampled points, only the cell argument can keep the bound above the truth."""
-    from eluder_torch._design.sampling import Sampler
+    from eluder_torch._domain.sampling import Sampler
 
     options = {"kernel": et.kernels.Matern(0.3, nu=1.5), "noise": 0.5, "restarts": 0}
     reached = et.maximize_gain(et.Box([0], [1]), 40, certify=False, **options).gain
     monkeypatch.setattr(
         Sampler, "draw", lambda self, count: f64([[0.4], [0.45], [0.5], [0.55], [0.6]])
     )
-    monkeypatch.setattr("eluder_torch._design.box_search.ascend", lambda gain, box, x, *a, **k: x)
+    monkeypatch.setattr(
+        "eluder_torch._design.search.box_search.ascend", lambda gain, box, x, *a, **k: x
+    )
     poor = et.maximize_gain(et.Box([0], [1]), 40, **options)
     assert poor.gain < 0.7 * reached
     assert reached <= poor.upper_bound < math.inf

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._core import memory
-from eluder_torch._design import chooser, footprint, shard
+from eluder_torch._design.distributed import footprint, shard
+from eluder_torch._design.search import chooser
+from eluder_torch._util import memory
 
 import oracles
 from oracles import Spec, f64, noises, point_sets, rand, specs

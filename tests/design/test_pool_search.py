@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._design import pool_search
+from eluder_torch._design.search import pool_search
 
 import oracles
 from oracles import Spec, exact_gain, f64, noises, point_sets, rand, specs

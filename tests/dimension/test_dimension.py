@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._core import clock
 from eluder_torch._dimension import rkhs
+from eluder_torch._util import clock
 
 import oracles
 from oracles import Spec, f64, point_sets, rand, specs

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._core.clock import Clock
 from eluder_torch._design.space import check_space
 from eluder_torch._dimension import beam, upper, walk
 from eluder_torch._dimension.candidates import usable_candidates
+from eluder_torch._util.clock import Clock
 
 import oracles
 from oracles import Spec, point_sets, rand, specs

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import eluder_torch as et
-from eluder_torch._gain import lapack
+from eluder_torch._numerics import lapack
 
 from oracles import STATIONARY, Spec, rand
 

@@ -1,0 +1,62 @@
+"""`eluder compare`: several agents over several seeds, in one figure."""
+
+import functools
+from argparse import Namespace
+
+from ..._rollout.comparison import compare
+from ..._rollout.result import weakest_kind
+from ..inputs.config import Config, quiet_lightning
+from ..inputs.experiment import build_agent, build_env, find_config
+from ..output import Report, check_destination, deliver
+
+_FIGURE = "comparison.png"
+
+
+def run(options: Namespace) -> None:
+    paths = [find_config(name) for name in options.configs]
+    check_destination(options, [_FIGURE], paths)
+    names = [path.stem for path in paths]
+    names = names if len(set(names)) == len(names) else options.configs
+    if len(set(names)) < len(names):
+        raise ValueError("A config is named twice. Name each once.")
+    with quiet_lightning():
+        configs = [Config(path, options.overrides).config for path in paths]
+    for name, config in zip(names, configs, strict=True):
+        if config["agent"] is None:
+            raise ValueError(f"{name} describes a design, but only agents can be compared.")
+        if config["env"] != configs[0]["env"]:
+            raise ValueError(f"{name} and {names[0]} have different envs. Give them the same one.")
+    lengths = {config["trainer.max_steps"] for config in configs}
+    if options.steps is None and (len(lengths) > 1 or min(lengths) < 1):
+        raise ValueError("The configs do not agree on one trainer.max_steps. Pass --steps.")
+    episodes = options.steps or lengths.pop()
+    found = compare(
+        {
+            n: functools.partial(build_agent, c["agent"])
+            for n, c in zip(names, configs, strict=True)
+        },
+        functools.partial(build_env, configs[0]["env"]),
+        episodes=episodes,
+        seeds=options.seeds,
+        progress=options.progress,
+    )
+
+    report = Report(files={_FIGURE: found.plot})
+    report.lines = [
+        ("runs", f"{episodes:,} episodes, for each of seeds 0 to {options.seeds - 1}"),
+        ("measure", f"{found.measure} at the last episode; the mean over seeds is an estimate"),
+    ]
+    report.table = [["config", "mean", "standard error", "agent"]]
+    report.data = {"measure": found.measure, "seeds": list(found.seeds), "agents": {}}
+    for name, runs in found.runs.items():
+        mean, error = found.curve(name)
+        report.table.append([name, f"{mean[-1]:.4g}", f"{error[-1]:.2g}", runs[0].label])
+        report.data["agents"][name] = {
+            "agent": runs[0].label,
+            "mean": mean.tolist(),
+            "standard_error": error.tolist(),
+            "returns": [one.returns.tolist() for one in runs],
+            "regret": [one.regret.tolist() for one in runs],
+            "regret_kind": weakest_kind({one.regret_kind for one in runs}),
+        }
+    deliver(report, options)

@@ -1,0 +1,184 @@
+"""`eluder design`: choose points, and report how near the best they are."""
+
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..._design.api import greedy_design, maximize_gain
+from ..._design.result import Design
+from ..._domain.box import Box
+from ..._io.tables.cells import Cell, key_of, text_of
+from ..._io.tables.write import write_table
+from ..figures import draw_gain, draw_points
+from ..inputs.design_request import Request, build_request
+from ..inputs.model import describe_model
+from ..inputs.source import Source
+from ..output import Report, check_destination, deliver, watch_precision
+
+_MOST_ROWS_SHOWN = 40
+_MOST_COLUMNS_SHOWN = 8
+
+
+def run(options: Namespace) -> None:
+    ending = ".xlsx" if Path(options.data).suffix.lower() in (".xlsx", ".xlsm") else ".csv"
+    tables = [f"design{ending}", *([f"refined{ending}"] if options.refine else [])]
+    inputs = [options.data, options.kernel, *options.given, options.targets]
+    check_destination(options, [*tables, "kernel.yaml", "gain.png", "points.png"], inputs)
+    request = build_request(options)
+    source, arguments = request.source, {**request.shared, **request.limits}
+    arguments["memory_limit"] = options.memory_limit
+    with watch_precision() as estimated:
+        if options.greedy:
+            design = greedy_design(source.points, options.size, **arguments)
+        else:
+            design = maximize_gain(source.domain, options.size, seed=options.seed, **arguments)
+
+    report = Report(data={"gain_is_estimate": estimated()})
+    _describe_request(report, request)
+    _describe_design(report, design, options, request.shared["targets"] is not None)
+    _add_table(report, tables[0], source, design, shown=True)
+    refined = _refine(request, design, options) if options.refine else None
+    if refined is not None:
+        report.lines.append(
+            ("Refined", f"gain {refined.gain:.6g} nats by gradient ascent in the bounding box")
+        )
+        report.lines.append(("  best there", _bound_in_words(refined)))
+        report.data["refined"] = _fields(refined, source)
+        _add_table(report, tables[1], source, refined, shown=False)
+    report.data.update(_fields(design, source))
+    report.files["gain.png"] = lambda path: draw_gain(path, design, refined, source.name)
+    report.files["points.png"] = lambda path: draw_points(path, request, design, refined)
+    deliver(report, options)
+
+
+def _refine(request: Request, design: Design, options: Namespace) -> Design:
+    points = request.source.points
+    return maximize_gain(
+        Box(points.amin(0), points.amax(0)),
+        len(design.points) or options.size,
+        start=design.points,
+        restarts=0,
+        seed=options.seed,
+        **request.shared,
+    )
+
+
+def _describe_request(report: Report, request: Request) -> None:
+    noise, given, targets = (request.shared[name] for name in ("noise", "given", "targets"))
+    one_noise = None if isinstance(noise, Tensor) else noise
+    request.source.describe(report)
+    describe_model(report, request.kernel, request.kernel_origin, one_noise)
+    report.lines.append(
+        ("Noise", ("" if one_noise is None else f"{noise:.4g}; ") + request.noise_origin)
+    )
+    counts = {
+        "existing or pending points": len(given),
+        "forbidden rows": int(request.forbidden.sum()),
+        "targets": 0 if targets is None else len(targets),
+    }
+    if any(counts.values()):
+        report.lines.append(
+            ("Given", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n))
+        )
+    report.data["criterion"] = "information_gain" if targets is None else "target_gain"
+
+
+def _bound_in_words(design: Design) -> str:
+    if design.exact:
+        return "this design, proved by " + design.certificate
+    if design.upper_bound == math.inf:
+        return "no upper bound is proved for this kernel"
+    # Both are rounded the safe way.
+    step = 10.0 ** (math.floor(math.log10(design.upper_bound)) - 5)
+    bound, share = (
+        math.ceil(design.upper_bound / step) * step,
+        math.floor(1000 * design.efficiency) / 10,
+    )
+    return (
+        f"at most {bound:.6g} nats (by {design.certificate}), so this has at least {share:g}% of it"
+    )
+
+
+def _describe_design(report: Report, design: Design, options: Namespace, aimed: bool) -> None:
+    chosen = f"{len(design.points)} points"
+    status = "an estimate" if report.data["gain_is_estimate"] else "exact"
+    if design.cost is not None:
+        chosen += f", costing {design.cost:g}" + (
+            f" of {options.budget:g}" if options.budget else ""
+        )
+    if design.timed_out:
+        chosen += "; the time limit cut the search short"
+    elif len(design.points) < options.size:
+        chosen += f"; --size {options.size} did not fit the limits, or fewer points gave more"
+    report.lines += [
+        ("Design", chosen),
+        ("  gain", f"{design.gain:.6g} nats{' about the targets' if aimed else ''} ({status})"),
+        ("  best possible", _bound_in_words(design)),
+    ]
+
+
+def _fields(design: Design, source: Source) -> dict[str, Any]:
+    indices = None if design.indices is None else design.indices.tolist()
+    numbers = source.table.row_numbers if source.table is not None else []
+    scalars = (
+        "gain",
+        "gain_error",
+        "upper_bound",
+        "certificate",
+        "exact",
+        "efficiency",
+        "cost",
+        "timed_out",
+    )
+    return {
+        "indices": indices,
+        "rows": None if indices is None else [numbers[index] for index in indices],
+        "points": source.decode(design.points),
+        **{name: getattr(design, name) for name in scalars},
+        "increments": design.increments.tolist(),
+        "upper_bounds": design.upper_bounds.tolist(),
+    }
+
+
+def _add_table(report: Report, name: str, source: Source, design: Design, *, shown: bool) -> None:
+    """The design in the user's own columns, then its order, source row and added gain."""
+    table = source.table
+    extras: dict[str, list[Any]] = {"pick": list(range(1, len(design.points) + 1))}
+    if table is None or design.indices is None:
+        names = source.names
+        rows: list[list[Cell]] = [
+            [float(f"{cell:.12g}") if isinstance(cell, float) else cell for cell in row]
+            for row in source.decode(design.points)
+        ]
+    else:
+        indices = design.indices.tolist()
+        names, rows = table.names, [[column[i] for column in table.columns] for i in indices]
+        extras["source_row"] = [table.row_numbers[index] for index in indices]
+    extras["added_gain"] = [float(f"{value:.6g}") for value in design.increments.tolist()]
+    taken = set(map(key_of, names))
+    header = [*names, *(_unused(extra, taken) for extra in extras)]
+    rows = [[*row, *added] for row, *added in zip(rows, *extras.values(), strict=True)]
+
+    delimiter = "," if table is None or table.delimiter in (None, " ") else table.delimiter
+    decimal = "." if table is None else table.decimal or "."
+    report.files[name] = lambda path: write_table(path, header, rows, delimiter or ",", decimal)
+    if shown and rows:
+        own = range(len(names)) if len(names) <= _MOST_COLUMNS_SHOWN else range(0)
+        kept = [len(names), *own, *range(len(names) + 1, len(header))]
+        report.table = [
+            [_brief(row[i]) for i in kept] for row in [header, *rows[:_MOST_ROWS_SHOWN]]
+        ]
+        if len(rows) > _MOST_ROWS_SHOWN:
+            report.table.append(["..."] * len(kept))
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    return name if name not in taken else _unused(name + "_", taken)
+
+
+def _brief(cell: Cell) -> str:
+    text = f"{cell:.7g}" if isinstance(cell, float) else text_of(cell)
+    return text if len(text) <= 24 else text[:21] + "..."

@@ -1,0 +1,177 @@
+"""`eluder fit`: train an agent, or optimise a design, under a Lightning Trainer."""
+
+import math
+import signal
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from ..._design.api import maximize_gain
+from ..._io.files import write_whole
+from ..._util.checks import as_count
+from ..._util.errors import warn
+from ...training import AgentModule, DesignModule
+from ..figures import draw_ascent
+from ..inputs.config import Config, quiet_lightning
+from ..inputs.experiment import build_agent, build_design, build_env, find_config
+from ..output import Report, check_destination, deliver
+
+_CHECKPOINT, _CONFIG, _FIGURE = "last.ckpt", "config.yaml", "run.png"
+
+
+class _Saver(Callback):
+    """Saves between steps, where the state is whole, and replaces the file in one move."""
+
+    def __init__(self, folder: Path, config: str, seconds: float, fresh: bool) -> None:
+        self._folder, self._config, self._seconds, self._fresh = folder, config, seconds, fresh
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # An earlier run's results must not stand beside this run's config.
+        for name in ("summary.json", _FIGURE, *[_CHECKPOINT] * self._fresh):
+            (self._folder / name).unlink(missing_ok=True)
+        write_whole({_CONFIG: lambda path: path.write_text(self._config, "utf-8")}, self._folder)
+        self._due = time.monotonic() + self._seconds
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if time.monotonic() >= self._due:
+            self.on_train_end(trainer)
+
+    def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._seconds < math.inf:
+            write_whole({_CHECKPOINT: trainer.save_checkpoint}, self._folder)
+        self._due = time.monotonic() + self._seconds
+
+
+def run(options: Namespace) -> None:
+    with quiet_lightning():
+        config = _read(options)
+        seed = as_count(config.config["seed"], "seed")
+        module: AgentModule | DesignModule
+        if config.config["design"] is None:
+            env = build_env(config.config["env"], seed)
+            module = AgentModule(build_agent(config.config["agent"], env, seed), env, seed=seed)
+        else:
+            module = build_design(config.config["design"], seed)
+        _train(module, config, options)
+    report = _agent_report(module) if isinstance(module, AgentModule) else _design_report(module)
+    report.data["config"] = config.experiment()
+    deliver(report, options)
+
+
+def _read(options: Namespace) -> Config:
+    flags = {"--seed": options.seed, "--trainer.max_steps": options.steps}
+    overrides = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    saved = None
+    if options.resume:
+        if options.out is None or not (options.out / _CONFIG).is_file():
+            raise ValueError(f"--resume needs --out to be an earlier run's folder, with {_CONFIG}.")
+        saved, options.overwrite = options.out / _CONFIG, True
+    path = saved if options.config is None else find_config(options.config)
+    if path is None:
+        raise ValueError("Pass --config, with a file or a name such as psrl_riverswim.")
+    config = Config(path, [*options.overrides, *overrides])
+    if saved is not None and (before := Config(saved).experiment()) != config.experiment():
+        changed = ", ".join(k for k, value in config.experiment().items() if value != before[k])
+        raise ValueError(
+            f"--resume continues the run in {options.out}, but this one differs in: {changed}. "
+            "Only the trainer and --steps may change."
+        )
+    check_destination(options, (_CONFIG, _CHECKPOINT, _FIGURE), [] if saved else [path])
+    return config
+
+
+def _steps_in(checkpoint: Path) -> int:
+    try:
+        return int(torch.load(checkpoint, "cpu", weights_only=True)["global_step"])
+    except Exception:  # torch raises many kinds for a damaged file
+        raise ValueError(
+            f"{checkpoint} is damaged, or is no checkpoint. Start again with --overwrite."
+        ) from None
+
+
+def _train(module: LightningModule, config: Config, options: Namespace) -> None:
+    out, callbacks, start = options.out, [], None
+    if out is not None:
+        seconds = options.save_every
+        try:
+            module.state_dict()
+        except NotImplementedError as error:
+            warn(f"No checkpoint will be saved. {error}")
+            seconds = math.inf
+        callbacks.append(_Saver(out, config.text(), seconds, not options.resume))
+        if options.resume and (out / _CHECKPOINT).exists():
+            start = out / _CHECKPOINT
+            done, wanted = _steps_in(start), config.config["trainer.max_steps"]
+            if 0 <= wanted < done:
+                raise ValueError(f"{start} is at step {done}, past {wanted}. Raise --steps.")
+    show = sys.stdout.isatty() if options.progress is None else options.progress
+    handler, trainer = signal.getsignal(signal.SIGINT), None
+    try:
+        trainer = config.make_trainer(
+            callbacks, enable_progress_bar=show and not options.json, default_root_dir=out
+        )
+        trainer.fit(module, ckpt_path=start, weights_only=True)
+    except MisconfigurationException as error:
+        raise ValueError(f"The trainer's settings do not work: {error}") from None
+    except SystemExit:  # Lightning's answer to Ctrl-C and to SIGTERM
+        signal.signal(signal.SIGINT, handler)
+        if trainer is None or not (trainer.interrupted or trainer.received_sigterm):
+            raise
+        advice = ""
+        # Not a new checkpoint: the interrupt may have come half-way through an update.
+        if out is not None and (out / _CHECKPOINT).exists():
+            advice = f"; add --resume to continue from step {_steps_in(out / _CHECKPOINT)}"
+        raise KeyboardInterrupt(f"stopped at step {trainer.global_step}{advice}") from None
+
+
+def _agent_report(module: AgentModule) -> Report:
+    result = module.result
+    count = len(result.returns)
+    report = Report(files={_FIGURE: result.plot})
+    report.data = {
+        "agent": result.label,
+        "returns": result.returns.tolist(),
+        "regret": result.regret.tolist(),
+        "regret_kind": result.regret_kind,
+        "steps": result.steps.tolist(),
+        "metrics": {name: values.tolist() for name, values in result.metrics.items()},
+    }
+    report.lines = [
+        ("agent", result.label),
+        ("episodes", f"{count:,}, with {int(result.steps.sum()):,} steps"),
+    ]
+    if count:
+        part = max(1, count // 10)
+        first, last = result.returns[:part].mean(), result.returns[-part:].mean()
+        report.lines.append(
+            ("mean return", f"{first:.4g} in the first {part:,}, {last:.4g} in the last {part:,}")
+        )
+        regret = f"{result.regret.sum():.4g} in all ({result.regret_kind})"
+        unknown = "unknown: the environment does not report it"
+        report.lines.append(("regret", unknown if result.regret_kind == "unknown" else regret))
+        if "information_gain" in result.metrics:
+            gain = result.metrics["information_gain"][-1]
+            report.lines.append(("information gain", f"{gain:.4g} nats"))
+    return report
+
+
+def _design_report(module: DesignModule) -> Report:
+    points, gain = module.points.cpu(), module.gain
+    searched = maximize_gain(module._box, len(points), certify=True, **module._problem)
+    gains, bound = [*module.gains, gain], searched.upper_bound
+    report = Report(files={_FIGURE: lambda path: draw_ascent(path, gains, bound, points)})
+    report.data = {"points": points.tolist(), "gain": gain, "upper_bound": bound, "gains": gains}
+    report.lines = [
+        ("design", f"{len(points)} points, after {len(module.gains):,} gradient steps"),
+        ("gain", f"{gain:.6g} nats, from {gains[0]:.6g} at the random start"),
+        ("upper bound", f"{bound:.6g} for any design of this size, by {searched.certificate}"),
+        ("for comparison", f"maximize_gain finds {searched.gain:.6g}"),
+    ]
+    return report

@@ -1,0 +1,1 @@
+"""From flags and files to the library's own objects."""

@@ -1,0 +1,129 @@
+"""Read an experiment's config and its overrides with LightningCLI."""
+
+import argparse
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from ..._io.plain_yaml import FORMAT_VERSION, load_document
+from ..._io.tables.files import read_text
+
+SECTIONS = ("env", "agent", "design")
+
+_TRAINER_DEFAULTS = {
+    "accelerator": "cpu",
+    "devices": 1,
+    "logger": False,
+    "log_every_n_steps": 1,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+}
+_NOISE = (
+    "`isinstance.treespec, LeafSpec.` is deprecated",
+    "GPU available but not used",
+    "`max_epochs` was not set",
+    "The '.*' does not have many workers",
+)
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Without Lightning's greetings, and its warnings about things that a user cannot change."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        for message in _NOISE:
+            warnings.filterwarnings("ignore", message)
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="lightning|jsonargp")
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.WARNING)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+class Config(LightningCLI):
+    """`trainer` is Lightning's. The other sections are plain data, which `experiment` builds."""
+
+    def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
+        """Each override is written as --name=value."""
+        load_document(read_text(path)[0], str(path), [], ["seed", *SECTIONS, "trainer"])
+        native = [o for o in overrides if not o.startswith(tuple(f"--{s}." for s in SECTIONS))]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+                super().__init__(
+                    args=["--config", str(path), *native],
+                    run=False,
+                    save_config_callback=None,
+                    seed_everything_default=False,
+                    auto_configure_optimizers=False,
+                    load_from_checkpoint_support=False,
+                    parser_kwargs={"exit_on_error": False},
+                )
+        except argparse.ArgumentError as error:
+            raise ValueError(
+                f"In {path} or its overrides: {' '.join(str(error).split())}"
+            ) from None
+        for override in (override for override in overrides if override not in native):
+            flag, _, text = override.partition("=")
+            section, *keys = flag[2:].split(".")
+            try:
+                value = get_loader("yaml")(text)
+            except yaml.YAMLError:
+                raise ValueError(f"{flag} is {text!r}, which is not valid YAML.") from None
+            self.config[section] = _overridden(self.config[section], keys, value)
+        env, agent, design = (self.config[name] is not None for name in SECTIONS)
+        if env != agent or agent == design:
+            raise ValueError(f"{path} must describe either an env and an agent, or a design.")
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--format_version", type=int, default=FORMAT_VERSION)
+        parser.add_argument("--seed", type=int, default=0)
+        for name in SECTIONS:
+            parser.add_argument(f"--{name}", type=dict[str, Any] | None)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
+
+    def instantiate_classes(self) -> None:
+        """Nothing is built until the config has been checked."""
+
+    def make_trainer(self, callbacks: list[Any], **options: Any) -> Trainer:
+        given = dict(self.parser.instantiate(self.config)["trainer"].items())
+        given.update({key: value for key, value in options.items() if given[key] is None})
+        return self._instantiate_trainer(given, callbacks)
+
+    def experiment(self) -> dict[str, Any]:
+        """What decides the actions."""
+        return {name: self.config[name] for name in ("seed", *SECTIONS)}
+
+    def text(self) -> str:
+        """YAML that repeats the run. It leaves out Lightning's defaults, which come and go."""
+        ours, usual = (
+            yaml.safe_load(self.parser.dump(config, format="yaml"))["trainer"]
+            for config in (self.config, self.parser.get_defaults())
+        )
+        document = {name: value for name, value in self.experiment().items() if value is not None}
+        document = {"format_version": FORMAT_VERSION, **document}
+        document["trainer"] = {key: value for key, value in ours.items() if value != usual.get(key)}
+        return yaml.safe_dump(
+            document, sort_keys=False, default_flow_style=None, allow_unicode=True
+        )
+
+
+def _overridden(entry: Any, keys: list[str], value: Any) -> Any:
+    """jsonargparse would drop the other entries of a nested mapping, such as a kernel's type."""
+    if not keys:
+        return value
+    inner = entry if isinstance(entry, dict) else {}
+    return {**inner, keys[0]: _overridden(inner.get(keys[0]), keys[1:], value)}

@@ -1,0 +1,181 @@
+"""The flags of `eluder design`, as the arguments of a search."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._covariance.recognise import Kernel, as_scalar_covariance
+from ..._io.tables.table import Table
+from ...kernels import KernelAndNoise
+from .model import Measured, choose_model
+from .selection import select_rows
+from .source import Source, load_source
+
+_MOST_TARGETS = 300
+_DEFAULT_NOISE_SHARE = 0.01
+# Flags that cannot be used together, and why.
+_CLASHES = (
+    ("noise", "noise_column", "both set the noise"),
+    ("min_spacing", "normalize", "the spacing is in the data's own units"),
+    ("min_spacing", "categorical", "categories have no distance"),
+    ("region", "targets", "both set the targets"),
+    *(
+        ("refine", flag, "refined points leave the table's rows")
+        for flag in ("forbidden", "cost", "noise_column", "categorical", "normalize")
+    ),
+)
+_TABLE_ONLY = (
+    "existing",
+    "forbidden",
+    "region",
+    "cost",
+    "budget",
+    "noise_column",
+    "greedy",
+    "refine",
+)
+
+
+@dataclass
+class Request:
+    """`shared` are the arguments that hold on a box too, and `limits` those that need rows."""
+
+    source: Source
+    kernel: Kernel
+    kernel_origin: str
+    noise_origin: str
+    shared: dict[str, Any]
+    limits: dict[str, Any]
+    forbidden: Tensor
+    region: Tensor
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def build_request(options: Namespace) -> Request:
+    for first, second, reason in _CLASHES:
+        if getattr(options, first) and getattr(options, second):
+            raise ValueError(f"{_flag(first)} and {_flag(second)} clash: {reason}. Drop one.")
+    if options.size == 0:
+        raise ValueError("--size is 0. Ask for at least one point.")
+    if options.budget and not options.cost:
+        raise ValueError("--budget needs --cost, the column of costs.")
+    roles = [options.fit, options.cost, options.noise_column]
+    source = load_source(options, roles, [*options.existing, *options.forbidden, *options.region])
+    table, count = source.table, len(source.points)
+    existing = forbidden = region = torch.zeros(count, dtype=torch.bool)
+    limits: dict[str, Any] = {}
+    tables, noise = [], None
+    if table is None:
+        for name in (name for name in _TABLE_ONLY if getattr(options, name)):
+            raise ValueError(f"{_flag(name)} needs a table, but {source.name} describes factors.")
+    else:
+        existing, forbidden, region = (
+            torch.from_numpy(
+                select_rows(getattr(options, name), _flag(name), table, source.columns)
+            )
+            for name in ("existing", "forbidden", "region")
+        )
+        closed = forbidden if options.replace else forbidden | existing
+        limits = {"forbidden": closed, "budget": options.budget}
+        if options.cost:
+            limits["costs"] = _column(table, options.cost, ~closed, "a cost", 0.0).nan_to_num(0.0)
+        if options.noise_column:
+            needed = ~closed if options.given_noise else ~closed | existing
+            noise = _column(table, options.noise_column, needed, "a noise variance", 1e-300)
+        tables.append(Measured(table, source.points, noise))
+    earlier = [_read_given(source, path, options) for path in options.given]
+
+    model = choose_model(options, source, tables + earlier)
+    noise_origin = "as given" if options.noise else "fitted" if options.fit else model.source
+    if noise is not None:
+        noise_origin = f"from the column {options.noise_column}"
+    elif model.noise is None:
+        prior = as_scalar_covariance(model.kernel, source.points).diagonal(source.points[:5000])
+        noise_origin = "a heuristic, 1% of the prior variance; see --noise, --fit"
+        model = KernelAndNoise(
+            model.kernel, _DEFAULT_NOISE_SHARE * (prior.mean().item() or 1), model.source
+        )
+
+    given_noise = options.given_noise
+    if noise is not None and given_noise is None:
+        given_noise = torch.cat(
+            [noise[existing], *(e.noise for e in earlier if e.noise is not None)]
+        )
+    shared = {
+        "kernel": model.kernel,
+        "noise": model.noise
+        if noise is None
+        else noise.nan_to_num(1.0),  # unused rows may be empty
+        "given": torch.cat([source.points[existing], *(entry.points for entry in earlier)]),
+        "given_noise": given_noise,
+        "replace": options.replace,
+        "min_spacing": options.min_spacing,
+        "targets": _targets(source, region, options),
+        "target_noise": options.target_noise,
+        "time_limit": options.time_limit,
+        "progress": options.progress,
+    }
+    return Request(
+        source, model.kernel, model.source, noise_origin, shared, limits, forbidden, region
+    )
+
+
+def _column(table: Table, name: str, needed: Tensor | bool, what: str, least: float) -> Tensor:
+    column = table.find(name)
+    values = table.numbers(column, np.asarray(needed))
+    for row in np.flatnonzero((values < least) & np.asarray(needed))[:1]:
+        rule = "above 0" if least else "0 or more"
+        raise ValueError(
+            f"{table.place(row, column)}: {values[row]:g} is not {what}. Make it {rule}."
+        )
+    return torch.from_numpy(np.where(values < least, np.nan, values))
+
+
+def _read_given(source: Source, path: Path, options: Namespace) -> Measured:
+    table, points = source.read_other(path, options)
+    if options.given_noise:
+        return Measured(table, points, points.new_full((len(points),), options.given_noise))
+    if not options.noise_column:
+        return Measured(table, points, None)
+    if not table.has(options.noise_column):
+        raise ValueError(
+            f"{path} has no column {options.noise_column!r}. Add it, or pass --given-noise."
+        )
+    return Measured(
+        table, points, _column(table, options.noise_column, True, "a noise variance", 1e-300)
+    )
+
+
+def _targets(source: Source, region: Tensor, options: Namespace) -> Tensor | None:
+    if options.targets is None and not options.region:
+        if options.target_noise:
+            raise ValueError("--target-noise needs --region or --targets.")
+        return None
+    points = (
+        source.read_other(options.targets, options)[1] if options.targets else source.points[region]
+    )
+    if len(points) == 0:
+        raise ValueError(f"--region {options.region[0]!r} matches no row. Widen it.")
+    distinct: Tensor = points.unique(dim=0)
+    if len(distinct) <= _MOST_TARGETS:
+        return distinct
+    from sklearn.cluster import KMeans
+
+    # The cost grows with the square of the targets, so a large region is thinned evenly.
+    order = np.random.default_rng(options.seed).permutation(len(distinct))[:10_000]
+    sample = distinct[order.tolist()]
+    scaled = (sample - sample.mean(0)) / sample.std(0).clamp_min(1e-300)
+    clusters = KMeans(_MOST_TARGETS, n_init=1, max_iter=30, random_state=options.seed % 2**32)
+    nearest = clusters.fit_transform(scaled.numpy()).argmin(0)
+    source.notes.append(
+        f"{_MOST_TARGETS} evenly spread points stand for the {len(points):,} targets"
+    )
+    return sample[nearest.tolist()]

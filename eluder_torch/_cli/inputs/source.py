@@ -1,0 +1,202 @@
+"""DATA as a domain: its coordinates, and other tables in the same coordinates."""
+
+from argparse import Namespace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import datasets
+from ..._domain.box import Box
+from ..._domain.sampling import Sampler
+from ..._io.tables.cells import Cell, key_of
+from ..._io.tables.files import ReadOptions
+from ..._io.tables.table import Table, read_table, table_of_array
+from ..._util.seeds import make_generator
+from ..output import Report
+from .factors import read_factors
+from .selection import label_columns
+
+_BUILT_IN = {"digits": (datasets.digits, "digit"), "elevation": (datasets.elevation, "height")}
+
+
+@dataclass
+class Source:
+    """Either `table` or `box` is set. `points` are the table's rows, or a sample of the box."""
+
+    name: str
+    names: list[str]
+    categories: dict[int, list[str]]
+    table: Table | None = None
+    columns: list[int] = field(default_factory=list)  # of the table, one for each name
+    box: Box | None = None
+    points: Tensor = field(default_factory=lambda: torch.empty(0))
+    normalize: str | None = None
+    relief: Tensor | None = None  # a built-in map's heights, as a grid
+    notes: list[str] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    _standard: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def domain(self) -> Tensor | Box:
+        return self.points if self.box is None else self.box
+
+    def read_other(self, path: Path, options: Namespace) -> tuple[Table, Tensor]:
+        """Another table, and its rows in these coordinates."""
+        table = read_table(
+            path, replace(_read_options(options), sheet=None, header=None, delimiter=None)
+        )
+        self.notes += table.notes
+        if table.has_header and (all(map(table.has, self.names)) or self._named):
+            return table, self.encode(table, [table.find(name) for name in self.names])
+        if self.table is not None and len(table.names) == len(self.table.names):
+            return table, self.encode(table, self.columns)
+        if len(table.names) != len(self.names):
+            raise ValueError(
+                f"{path} has {len(table.names)} columns, and no names that match. Give it the "
+                f"{len(self.names)} columns {', '.join(self.names[:8])}."
+            )
+        return table, self.encode(table, list(range(len(self.names))))
+
+    @property
+    def _named(self) -> bool:
+        return self.table is None or self.table.has_header
+
+    def encode(self, table: Table, columns: list[int]) -> Tensor:
+        parts = [
+            self._codes(table, column, self.categories[i])
+            if i in self.categories
+            else table.numbers(column)
+            for i, column in enumerate(columns)
+        ]
+        points = torch.from_numpy(np.column_stack(parts))
+        if self.normalize == "rows":
+            lengths = points.norm(dim=1, keepdim=True)
+            return points / torch.where(lengths > 0, lengths, 1.0)
+        if self.normalize == "columns":
+            if self._standard is None:
+                varies = points.amax(0) > points.amin(0)
+                self._standard = (
+                    points.mean(0),
+                    torch.where(varies, points.std(0, correction=0), 1.0),
+                )
+            return (points - self._standard[0]) / self._standard[1]
+        return points
+
+    def _codes(self, table: Table, column: int, known: list[str]) -> list[float]:
+        codes, labels = (
+            {key_of(label): float(i) for i, label in enumerate(known)},
+            table.labels(column),
+        )
+        for row, label in enumerate(labels):
+            if key_of(label) not in codes:
+                if not label or table is not self.table:
+                    raise ValueError(
+                        f"{table.place(row, column)}: {label!r} is not a category. "
+                        f"Use one of {', '.join(map(repr, known[:20]))}."
+                    )
+                codes[key_of(label)] = float(len(known))
+                known.append(label)
+        return [codes[key_of(label)] for label in labels]
+
+    def decode(self, points: Tensor) -> list[list[Cell]]:
+        """Points as rows of cells, with categories by name."""
+        return [
+            [self.categories[i][round(v)] if i in self.categories else v for i, v in enumerate(row)]
+            for row in points.tolist()
+        ]
+
+    def describe(self, report: Report) -> None:
+        shown = (
+            ", ".join(self.names)
+            if len(self.names) <= 10
+            else f"{self.names[0]} ... {self.names[-1]}"
+        )
+        extent = f"{len(self.points):,} rows" if self.box is None else "a region of factors"
+        scaled = f", {self.normalize} normalized" if self.normalize else ""
+        report.lines += [
+            ("Data", f"{self.name}: {extent}{scaled}"),
+            ("Columns", f"{len(self.names)} used: {shown}"),
+        ]
+        if self.ignored:
+            report.lines.append(("Left out", ", ".join(self.ignored)))
+        notes = [*(self.table.notes if self.table is not None else []), *self.notes]
+        report.lines += [("Note", note) for note in notes]
+        report.data.update(data=self.name, columns=self.names, left_out=self.ignored, notes=notes)
+
+
+def _read_options(options: Namespace) -> ReadOptions:
+    return ReadOptions(
+        options.sheet, options.delimiter, options.decimal, options.encoding, options.header
+    )
+
+
+def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -> Source:
+    """`roles` name columns with another job, such as costs; `rules` are row selections."""
+    path = Path(options.data)
+    if options.data not in _BUILT_IN and not path.exists():
+        raise ValueError(f"{path} does not exist. Name a file, or one of {', '.join(_BUILT_IN)}.")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return _from_factors(path, options)
+    relief = None
+    if path.is_file() or options.data not in _BUILT_IN:
+        table = read_table(path, _read_options(options))
+    else:
+        load, label = _BUILT_IN[options.data]
+        data = load()
+        array = torch.column_stack([data.points, data.values]).numpy()
+        table, roles = table_of_array(options.data, array, [*data.columns, label]), [*roles, label]
+        if data.grid_shape and not (options.normalize or options.columns):
+            relief = data.values.reshape(data.grid_shape)
+
+    busy = label_columns(rules, table)
+    busy |= {table.find(name) for name in roles if name and (table.has(name) or name.isdecimal())}
+    columns, categorical, ignored = _choose_columns(table, options, busy)
+    if options.normalize and categorical:
+        raise ValueError("--normalize would distort the --categorical columns. Drop one of them.")
+    categories: dict[int, list[str]] = {columns.index(column): [] for column in categorical}
+    names = [table.names[column] for column in columns]
+    source = Source(options.data, names, categories, table, columns, normalize=options.normalize)
+    source.relief, source.ignored, source.points = relief, ignored, source.encode(table, columns)
+    if {"lat", "latitude"} & set(map(key_of, names)):
+        source.notes.append(
+            "distances are in degrees; for true distances, use projected coordinates"
+        )
+    return source
+
+
+def _from_factors(path: Path, options: Namespace) -> Source:
+    for flag in ("columns", "categorical", "normalize"):
+        if getattr(options, flag):
+            raise ValueError(f"--{flag} is for tables, but {path} describes factors. Drop it.")
+    box, names, categories = read_factors(path, options.encoding)
+    sample = Sampler(box._tightened(), make_generator(0)).draw(2000)
+    return Source(str(path), names, categories, box=box, points=sample)
+
+
+def _listed(table: Table, text: str | None) -> list[int]:
+    names = [] if text is None else [text] if table.has(text) else text.split(",")
+    return list(dict.fromkeys(table.find(name) for name in names))
+
+
+def _choose_columns(
+    table: Table, options: Namespace, busy: set[int]
+) -> tuple[list[int], list[int], list[str]]:
+    """The coordinates, the categorical ones among them, and what was left out and why."""
+    categorical, ignored = _listed(table, options.categorical), []
+    columns = _listed(table, options.columns)
+    if options.columns is None:
+        for column in (c for c in range(len(table.names)) if c not in busy or c in categorical):
+            if column in categorical or (reason := table.why_not_coordinate(column)) is None:
+                columns.append(column)
+            else:
+                ignored.append(f"{table.names[column]} ({reason})")
+    columns += [column for column in categorical if column not in columns]
+    if not columns:
+        raise ValueError(
+            f"{table.source} has no column of numbers to use: {', '.join(ignored[:10])}. "
+            "Check --delimiter, or choose with --columns."
+        )
+    return columns, categorical, ignored

@@ -1,1 +1,0 @@
-"""Argument checks, float64 kernel evaluation, log-determinants and the posterior."""

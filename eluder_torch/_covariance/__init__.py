@@ -1,0 +1,1 @@
+"""A kernel as the rest of the package sees it, and the one place that recognises one."""

@@ -1,0 +1,112 @@
+"""Two kernels that GPyTorch lacks. They are public through `eluder_torch.kernels`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._util.checks import as_count, as_number
+from .shadow import gpytorch, to_dense
+
+_Base = gpytorch.kernels.Kernel
+
+
+def as_active_dims(active_dims: Sequence[int] | None) -> tuple[int, ...] | None:
+    if active_dims is None:
+        return None
+    if not hasattr(active_dims, "__len__") or len(active_dims) == 0:
+        raise ValueError(f"active_dims is {active_dims!r}. Pass a list of columns, such as [0].")
+    return tuple(as_count(column, "An entry of active_dims") for column in active_dims)
+
+
+class Categorical(_Base):  # type: ignore[misc, valid-type]
+    """For unordered levels, coded as numbers: 1 for equal levels and `correlation` otherwise.
+
+    Several columns multiply. Multiply it with a kernel on the other columns.
+
+    Args:
+        correlation: How alike two different levels are, strictly between 0 and 1.
+        active_dims: The columns that hold levels; all by default.
+    """
+
+    def __init__(
+        self, correlation: float = 0.5, *, active_dims: Sequence[int] | None = None
+    ) -> None:
+        super().__init__(active_dims=as_active_dims(active_dims))
+        if as_number(correlation, "correlation") >= 1:
+            raise ValueError(f"correlation is {correlation:g}. Pass a number between 0 and 1.")
+        self.raw_correlation = nn.Parameter(torch.tensor(correlation, dtype=torch.float64).logit())
+
+    @property
+    def correlation(self) -> Tensor:
+        return self.raw_correlation.sigmoid()
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        different = x1 != x2 if diag else x1[..., :, None, :] != x2[..., None, :, :]
+        return self.correlation.to(x1) ** different.sum(-1).to(x1)
+
+
+class Transformed(_Base):  # type: ignore[misc, valid-type]
+    """kernel(transform(x), transform(y)); with no kernel, the inner product of those features.
+
+    Args:
+        transform: A function or `nn.Module` from points (n, d) to features (n, p), row by row.
+            Searches, posteriors and agents use a module in eval mode; the layers, as it is.
+        kernel: A GPyTorch kernel on the features. None keeps them explicit, which stays accurate
+            at far smaller noise than a Gram matrix does.
+        active_dims: The columns that `transform` gets; all by default.
+
+    Examples:
+        >>> quadratic = et.kernels.Transformed(lambda x: x ** torch.arange(3))
+        >>> design = et.maximize_gain(et.Box([-1], [1]), 3, kernel=quadratic, noise=1e-9)
+        >>> sorted(round(abs(x), 3) for x in design.points.flatten().tolist())
+        [0.0, 1.0, 1.0]
+    """
+
+    def __init__(
+        self,
+        transform: Callable[[Tensor], Tensor],
+        kernel: nn.Module | None = None,
+        *,
+        active_dims: Sequence[int] | None = None,
+    ) -> None:
+        super().__init__(active_dims=as_active_dims(active_dims))
+        if not callable(transform):
+            raise TypeError(f"transform is {transform!r}. Pass a function or an nn.Module.")
+        if kernel is not None and not isinstance(kernel, _Base):
+            raise TypeError(f"kernel is {kernel!r}. Pass a GPyTorch kernel, or None.")
+        self.transform = transform
+        self.kernel: Any = kernel
+
+    def features(self, x: Tensor) -> Tensor:
+        """`transform` on points with any batch dimensions."""
+        rows = x.flatten(0, -2)
+        # Networks need not accept an empty batch, so two made-up rows tell the width.
+        # A copy, since a transform may work in place.
+        try:
+            mapped = self.transform(rows.clone() if len(rows) else rows.new_ones(2, rows.shape[-1]))
+        except RuntimeError as error:
+            if "dtype" not in str(error) and "scalar type" not in str(error):
+                raise
+            raise TypeError(
+                f"transform failed on {rows.dtype} points: {error}. If it calls a network, pass "
+                "that nn.Module itself, which is then evaluated in float64."
+            ) from error
+        if not isinstance(mapped, Tensor) or mapped.shape[:-1] != (len(rows) or 2,):
+            got = tuple(mapped.shape) if isinstance(mapped, Tensor) else type(mapped).__name__
+            raise ValueError(
+                f"transform returned {got} for points of shape {tuple(rows.shape)}. "
+                "Make it return a tensor with one row of features a point."
+            )
+        return mapped[: len(rows)].to(x.dtype).reshape(*x.shape[:-1], mapped.shape[-1])
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        left = self.features(x1)
+        right = left if x2 is x1 else self.features(x2)
+        if self.kernel is not None:
+            return to_dense(self.kernel(left, right, diag=diag, **params))  # type: ignore[no-any-return]
+        return (left * right).sum(-1) if diag else left @ right.mT
+
+    def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        return 1 if self.kernel is None else int(self.kernel.num_outputs_per_input(x1, x2))

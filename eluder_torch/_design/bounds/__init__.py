@@ -1,0 +1,1 @@
+"""Certificates: upper bounds on the value of every design."""

@@ -1,0 +1,268 @@
+"""Certificates from the continuous relaxation, in which a candidate can be picked in part.
+
+The gain is concave in the weights, so its tangent plane at any weights lies above the gain of
+every design. The search below only makes that bound tight; soundness never depends on it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._domain.limits import Limits
+from ..._posterior.make_factor import uses_feature_form
+from ..._util.clock import Clock
+from ..._util.memory import allowed_entries, chunks
+from ..pool import Pool, State
+from .certificate import Certificate, prior_certificate
+
+_MOMENTUM = 0.75
+_STEPS_A_ROUND = 25
+_MOST_ROUNDS = 16
+_SCOUTS = 8192  # early rounds scan only this many candidates of a larger pool
+_MOST_SUPPORT = 3000
+
+
+class Goal(Protocol):
+    """What a certificate is wanted for."""
+
+    def size(self, gain: float) -> float:
+        """The total weight to aim for, when the present weights give `gain`."""
+
+    def score(self, certificate: Certificate) -> float:
+        """The number to make small."""
+
+    def ideal(self, gain: float) -> float:
+        """About the least score that any certificate can have."""
+
+
+@dataclass(frozen=True)
+class BoundAt:
+    """The least bound for designs of `count` points."""
+
+    count: int
+
+    def size(self, gain: float) -> float:
+        return self.count
+
+    def score(self, certificate: Certificate) -> float:
+        return certificate.bound(self.count)
+
+    def ideal(self, gain: float) -> float:
+        return gain
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """The least T at which the gain is provably at most intercept + rate·T."""
+
+    intercept: float
+    rate: float
+
+    def size(self, gain: float) -> float:
+        return max(1.0, (gain - self.intercept) / self.rate)
+
+    def score(self, certificate: Certificate) -> float:
+        return certificate.crossing(self.intercept, self.rate)
+
+    def ideal(self, gain: float) -> float:
+        return self.size(gain)
+
+
+class Tangent(NamedTuple):
+    """The gain at weights on the pool of `state`, and its slopes there."""
+
+    state: State
+    support: Tensor
+    weights: Tensor
+    gain: float
+    slopes: Tensor
+
+    def certificate(self, variance: Tensor, pool: Pool, limits: Limits) -> Certificate:
+        """The tangent plane over `pool`, where `state` gives these variances."""
+        own, rounding = self.state.rounding(), self.state.rounding(pool)
+        if rounding == math.inf:
+            return Certificate(math.inf, variance, limits)
+        # With targets, the slope is a difference, and errs by a share of its larger term.
+        plain = self.state.factors[0].pool_variance / self.state.pool.noise
+        error = own * (len(self.weights) + (self.weights @ (1 + plain)).item())
+        slopes = variance / pool.noise
+        slopes += rounding * (1 + (slopes if pool.submodular else pool.prior / pool.noise))
+        return Certificate(self.gain - (self.weights @ self.slopes).item() + error, slopes, limits)
+
+
+class Relaxation:
+    """Sparse weights on a pool, kept between calls as a warm start."""
+
+    def __init__(
+        self, pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator
+    ) -> None:
+        self.pool, self.limits, self._generator = pool, limits, generator
+        support, counts = pool.index(picks).unique(return_counts=True)
+        self.support, self.weights = support, counts.double()
+        self.tangent: Tangent | None = None  # behind the certificate that `solve` last returned
+
+    def prior(self) -> Certificate:
+        """The certificate that needs no search."""
+        return prior_certificate(self.pool, self.limits)
+
+    def solve(
+        self, goal: Goal, clock: Clock, *, tolerance: float = 1e-3, effort: float = 2e11
+    ) -> Certificate:
+        """The best certificate found within `effort` operations and the time limit."""
+        pool, best = self.pool, prior_certificate(self.pool, self.limits)
+        self.tangent, stalled = None, 0
+        everything = torch.arange(len(pool), device=pool.points.device)
+        scanned = everything if len(pool) <= 2 * _SCOUTS else self._draw(everything, _SCOUTS)
+        if max(len(self.support), 4) > self._most_support():
+            return best
+        self._admit(self._draw(everything, self._room() - len(self.support)))
+
+        with clock.bar("certificate", None) as advance:
+            for rounds_left in reversed(range(_MOST_ROUNDS)):
+                step = pool.work(len(self.support), len(self.support))
+                steps = int(min(_STEPS_A_ROUND, max(4, effort / 4 / step)))
+                tangent = self._optimise(goal, steps, tolerance, clock)
+                if tangent is None:
+                    break
+                # The weights already reach the simple bound, so no tangent plane can beat it.
+                if self.tangent is None and goal.ideal(tangent.gain) > goal.score(best):
+                    self.tangent = tangent
+                    break
+                effort -= steps * step + pool.work(len(self.support), len(scanned))
+                if rounds_left < 2 or effort <= 0:
+                    scanned = everything
+                found = self._scan(tangent, scanned, clock)
+                if found is None:
+                    break
+                close = goal.score(found) <= goal.ideal(tangent.gain) * (1 + tolerance)
+                if close and len(scanned) < len(pool):
+                    scanned = everything
+                    if (found := self._scan(tangent, scanned, clock)) is None:
+                        break
+                    close = goal.score(found) <= goal.ideal(tangent.gain) * (1 + tolerance)
+                if len(scanned) == len(pool):
+                    before, after = goal.score(best), goal.score(found)
+                    if after < before or self.tangent is None:
+                        self.tangent = tangent
+                    best = found if after < before else best
+                    stalled = 0 if after < before * (1 - tolerance / 4) else stalled + 1
+                    if close or effort <= 0 or stalled >= 3:
+                        break
+                self._renew(tangent, scanned, found.slopes)
+                advance(1)
+        return best
+
+    def _feature_form(self) -> bool:
+        return uses_feature_form(self.pool.criterion.covariance, self.pool.rows, 0)
+
+    def _room(self) -> int:
+        """How many candidates to carry weights for."""
+        used = (self.weights.sum() ** 2 / self.weights.square().sum().clamp_min(1e-300)).item()
+        if self._feature_form():
+            return int(min(max(2048, 2 * used), self._most_support()))
+        return int(min(max(300, 2.5 * used), max(1.25 * used, 800), self._most_support()))
+
+    def _most_support(self) -> float:
+        """Two steps' factors and their temporaries are alive at once, beside the pool."""
+        entries = allowed_entries() / 2 / len(self.pool.criterion.histories)
+        if self._feature_form():
+            return entries / (12 * self.pool.rows.shape[-1] + 32)
+        given = len(self.pool.criterion.histories[-1].points)
+        return min(_MOST_SUPPORT, math.sqrt(entries / 12) - given)
+
+    def _draw(self, among: Tensor, count: int, odds: Tensor | None = None) -> Tensor:
+        """Up to `count` different members of `among`, with chances in proportion to `odds`."""
+        if count >= len(among):
+            return among
+        race = torch.empty(len(among), dtype=torch.float64).exponential_(generator=self._generator)
+        keys = (1.0 if odds is None else odds) / race.to(among.device)
+        return among[keys.topk(max(count, 0)).indices]
+
+    def _admit(self, newcomers: Tensor) -> None:
+        newcomers = newcomers[~torch.isin(newcomers, self.support)]
+        start = 0.1 * self.weights.mean().item() if len(self.weights) else 1.0
+        self.support = torch.cat([self.support, newcomers])
+        self.weights = torch.cat([self.weights, self.weights.new_full(newcomers.shape, start)])
+
+    def _renew(self, tangent: Tangent, scanned: Tensor, slopes: Tensor) -> None:
+        """Drop the lightest of the support for candidates whose slopes loosen the bound."""
+        room = self._room()
+        if len(self.pool) <= room:
+            return self._admit(scanned)
+        level = (tangent.weights @ tangent.slopes) / tangent.weights.sum()
+        if not self.limits.repeats:  # capped weights have slopes above the going rate
+            level = torch.where(tangent.weights > 0.01, tangent.slopes, level).quantile(0.25)
+        if self.limits.budgeted and self.limits.costs is not None:
+            costs = self.limits.costs
+            usual = tangent.weights @ costs[self.support] / tangent.weights.sum()
+            slopes = slopes * (usual / costs[scanned].clamp_min(1e-200)).clamp(1, 1e6)
+        excess = (slopes - level).masked_fill_(torch.isin(scanned, self.support), 0)
+        violating = excess > 0
+        odds = (excess[violating] / excess.max()) ** 3
+        newcomers = self._draw(scanned[violating], room // 3, odds)
+        heavy = int((self.weights > 1e-3 * self.weights.mean()).sum())
+        kept = self.weights.topk(min(heavy, room - len(newcomers))).indices
+        self.support, self.weights = self.support[kept], self.weights[kept]
+        return self._admit(newcomers)
+
+    def _optimise(self, goal: Goal, steps: int, tolerance: float, clock: Clock) -> Tangent | None:
+        """The multiplicative update, weight ← weight · slope, with momentum."""
+        pool, limits = self.pool.subset(self.support), self.limits.subset(self.support)
+        members = torch.arange(len(pool), device=self.support.device)
+        tangent, weights = None, self.weights
+        previous = weights
+        for step in range(steps):
+            if clock.expired():
+                return None
+            state = pool.state(len(pool))
+            gain = state.add_weighted(members, weights)
+            tangent = Tangent(state, self.support, weights, gain, state.variance() / pool.noise)
+            self.weights, size = weights, goal.size(gain)
+            if step and abs(weights.sum().item() - size) <= tolerance * size:
+                local = tangent.certificate(state.variance(), pool, limits)
+                if goal.score(local) <= goal.ideal(gain) * (1 + tolerance / 2):
+                    break
+            push = (weights / previous).clamp(0.5, 2) ** _MOMENTUM if step > 1 else 1.0
+            wanted = (weights * tangent.slopes * push).clamp_min(1e-200)
+            previous, weights = weights, _feasible(wanted, size, limits)
+        return tangent
+
+    def _scan(self, tangent: Tangent, scanned: Tensor, clock: Clock) -> Certificate | None:
+        whole = len(scanned) == len(self.pool)
+        pool = self.pool if whole else self.pool.subset(scanned)
+        variances = []
+        for part in chunks(len(pool), len(self.support), least=4096, device=scanned.device):
+            if clock.expired():
+                return None
+            variances.append(tangent.state.variance(pool.rows[part]))
+        limits = self.limits if whole else self.limits.subset(scanned)
+        return tangent.certificate(torch.cat(variances), pool, limits)
+
+
+def _rescaled(wanted: Tensor, price: Tensor, total: float, capped: bool) -> Tensor:
+    """Scale `wanted` so that Σ price·weight = total, with no weight above 1 if `capped`."""
+    if not capped:
+        return wanted * (total / (price @ wanted))
+    ordered, order = wanted.sort(descending=True)
+    prices = price[order]
+    # scales[k] is the scale that fits if the k largest weights are capped.
+    scales = (total - prices.cumsum(0) + prices) / (prices * ordered).flip(0).cumsum(0).flip(0)
+    fits = (scales * ordered <= 1).nonzero()
+    return (wanted * scales[fits[0]]).clamp_max(1) if len(fits) else torch.ones_like(wanted)
+
+
+def _feasible(wanted: Tensor, size: float, limits: Limits) -> Tensor:
+    """Weights near `wanted` that respect the size and the budget."""
+    weights = _rescaled(wanted, torch.ones_like(wanted), size, not limits.repeats)
+    if limits.costs is not None and weights @ limits.costs > limits.budget:
+        # Blend the two limits into one price, and bisect for the blend that meets both.
+        low, high, relative = 0.0, 1.0, limits.costs * (size / limits.budget)
+        for _ in range(16):
+            blend = (low + high) / 2
+            price = 1 - blend + blend * relative
+            weights = _rescaled(wanted / price, price, size, not limits.repeats)
+            low, high = (blend, high) if weights @ relative > size else (low, blend)
+    return weights.clamp_min(1e-12)

@@ -1,0 +1,1 @@
+"""Pools that are read in blocks, or that several processes share."""

@@ -1,0 +1,75 @@
+"""How much memory a search on a pool takes, and how to divide the pool when that is too much."""
+
+from typing import NamedTuple
+
+from ..._posterior.make_factor import uses_feature_form
+from ..._util.memory import is_limited, require_memory, spare_entries
+from ..._util.modes import queues_work
+from ..problem import Candidates
+
+_VECTORS = 24  # of scores, masks and indices, for each candidate whose factor is held
+_SHORTLISTS = 1.7  # a factor, with the copies in its nested shortlists
+_SLICE_ENTRIES = 2**22  # of a block's factor: enough to hide the cost of setting it up
+_LEAST_LIST = 128
+
+
+class Plan(NamedTuple):
+    block: int | None  # candidates whose factor is built at once; None keeps the whole factor
+    listed: int  # candidates that a shard offers in a round
+
+
+class Footprint:
+    """Sizes in float64 entries."""
+
+    def __init__(
+        self, candidates: Candidates, size: int | None = None, *, swaps: bool = False
+    ) -> None:
+        points, criterion = candidates.points, candidates.criterion
+        if size is None:
+            size = (
+                candidates.size if candidates.limits.repeats else min(candidates.size, len(points))
+            )
+        self._count, self._device = len(points), points.device
+        self._what = f"Choosing {size:,} of {len(points):,} candidates"
+        like = points[:0].double()
+        columns, features = points.shape[1], criterion.embed(like).shape[1]
+        self.factor, self.fixed = 0, 6 * size * columns
+        for history in criterion.histories:
+            rank = size + len(history.points)
+            explicit = uses_feature_form(criterion.covariance, like, rank)
+            self.factor += 0 if explicit else rank
+            self.fixed += 8 * (features * (features + rank) if explicit else rank**2)
+            self.fixed += 4 * len(history.points) * max(columns, features)
+        # Points in float64, then their features or the two copies that fast columns use.
+        plain = criterion.plain
+        derived = 0 if plain else 2 * features + 2 * (columns + 2) * len(criterion.histories)
+        self.each = _SHORTLISTS * (self.factor + columns + derived + _VECTORS)
+        self.each += 4 * size * len(criterion.histories) if swaps else 0
+        self._held = self.each - (columns if candidates.used_in_place(greedy=not swaps) else 0)
+        self._always = 5 + 4 * candidates.limits.budgeted  # for each candidate, even in blocks
+
+    def fits(self, listed: int = 0) -> bool:
+        """Whether the whole pool's factor can be held, and that of `listed` more candidates."""
+        held = self.each if listed else self._held  # a shard always copies its points
+        needed = self._count * held + listed * self.each + self.fixed
+        # Blocks can take far longer, so without a limit a factor that is too large is an error.
+        return not is_limited() or needed <= spare_entries(self._device)
+
+    def affordable(self) -> int:
+        """For how many candidates a factor can be held, beside a score for each of the others."""
+        reserved, each = self._count * self._always + self.fixed, self.each
+        remedy = "Pass fewer candidates or a smaller size, or share the pool among processes."
+        least = reserved + min(self._count, _LEAST_LIST) * each
+        require_memory(least, self._device, self._what, remedy, spare=True)
+        return max(_LEAST_LIST, int((spare_entries(self._device) - reserved) / each))
+
+    def plan(self, shared_list: int | None, ranks: int) -> Plan:
+        """`shared_list` is the length of a list that is sent to other processes."""
+        if shared_list is not None and self.fits(ranks * shared_list):
+            return Plan(None, shared_list)
+        most = self.affordable()
+        wanted = _SLICE_ENTRIES * (32 if queues_work(self._device) else 1) / self.each
+        block = int(min(most, max(wanted, 8 * self.factor)))
+        if shared_list is not None:
+            return Plan(block, max(_LEAST_LIST, min(shared_list, most // ranks)))
+        return Plan(block, min(most, max(4096, self._count // 32)))

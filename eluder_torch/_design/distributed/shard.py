@@ -1,0 +1,112 @@
+"""The candidates of one process, scored without the whole pool's factor if that does not fit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..bounds.certificate import prior_certificate
+from ..pool import Observed, State
+from ..problem import Candidates
+from ..search.chooser import WIDEST_TIE, Rival, scores_of, shortlist
+
+_SAMPLE = 2**14  # scores from which a quantile is estimated
+_NEAR_TIES = 64
+
+
+class Shard:
+    """`odds` bounds exp(increment) − 1 for each candidate, and is −1 where none can be added.
+
+    With a `block`, the factor is rebuilt for that many candidates at a time. Odds only fall, so
+    those that are too low to matter are left stale. Without one, the factor is kept.
+    """
+
+    def __init__(
+        self, candidates: Candidates, size: int, per_cost: bool, block: int | None
+    ) -> None:
+        self._candidates, self._per_cost, self._block = candidates, per_cost, block
+        self.criterion = candidates.criterion  # with the picks so far among its given points
+        self._closed = candidates.barred.clone()
+        self.odds = torch.full_like(self._closed, -1.0, dtype=torch.float64)
+        self.rounding = 0.0
+        self._pinned: tuple[Tensor, State] | None = None
+        if block is None and not candidates.barred.all():
+            allowed = (~candidates.barred).nonzero()[:, 0]
+            self._pinned = allowed, candidates.pool(allowed).state(size)
+        self._live = ~candidates.barred
+        self.odds.masked_fill_(self._live, math.inf)
+
+    def prior_slopes(self) -> Tensor:
+        """What each candidate would add on its own."""
+        slopes = torch.zeros_like(self.odds)
+        for index in self._blocks(self._live):
+            pool = self._candidates.pool(index) if self._pinned is None else self._pinned[1].pool
+            slopes[index] = prior_certificate(pool, self._candidates.limits).slopes
+        return slopes
+
+    def observe(self, picks: Observed, own: Tensor, spent: float) -> None:
+        """Condition on picks, of which the rows `own` came from this shard."""
+        limits = self._candidates.limits
+        if self._pinned is not None:
+            for factor in self._pinned[1].factors:
+                factor.add(self.criterion.embed(picks.points), picks.noise)
+        self.criterion = replace(self.criterion, given=self.criterion.given.joined(picks))
+        if not limits.repeats:
+            self._closed[own], self._live[own], self.odds[own] = True, False, -1.0
+        if limits.spacing:
+            self._closed |= limits.crowded(picks.points, self._candidates.points)
+        if limits.budgeted and limits.costs is not None:
+            self._closed |= limits.costs > limits.allowance - spent
+
+    def refresh(self, count: int) -> None:
+        """Make the odds exact for the `count` best open candidates, and for any that score more."""
+        stale = self._live.clone()
+        if self._block is None or self.criterion.targets is not None:
+            return self._recompute(stale)
+        stride = max(1, len(stale) // _SAMPLE)
+        sample = self._scores()[::stride].sort(descending=True).values
+        for doubling in range(64):
+            rank = math.ceil(1.5 * count / stride) << doubling
+            level = sample[rank].item() if rank < len(sample) else -math.inf
+            due = stale & (self._scores(closed_too=True) >= level)
+            self._recompute(due)
+            stale &= ~due
+            if not stale.any() or (self._scores() >= max(level, 0.0)).count_nonzero() > count:
+                break
+        return None
+
+    def leaders(self, length: int) -> tuple[Tensor, Rival]:
+        """At most `length` open candidates that hold the winner, and the best of the others."""
+        scores, rival = self._scores(), Rival()
+        listed = ~self._closed
+        if listed.count_nonzero() > length:
+            listed, rival = shortlist(scores, length - _NEAR_TIES)
+            # Copies of one row can differ by rounding, and the first of them should win.
+            near = scores >= scores.max() * (1 - WIDEST_TIE)
+            listed[near.nonzero()[:_NEAR_TIES, 0]] = True
+        return listed.nonzero()[:, 0], rival
+
+    def _scores(self, closed_too: bool = False) -> Tensor:
+        scores = scores_of(self.odds, self._candidates.limits, self._per_cost)
+        return scores if closed_too else scores.masked_fill(self._closed, -1.0)
+
+    def _blocks(self, mask: Tensor) -> Iterator[Tensor]:
+        if not mask.any():
+            return
+        indices = mask.nonzero()[:, 0]
+        yield from indices.split(self._block or len(indices))
+
+    def _recompute(self, due: Tensor) -> None:
+        if self._pinned is not None:
+            allowed, state = self._pinned
+            self.odds[allowed] = state.odds()
+            self.odds.masked_fill_(~self._live, -1.0)
+            self.rounding = max(self.rounding, state.rounding())
+            return
+        for index in self._blocks(due):
+            state = self._candidates.pool(index, self.criterion).state()
+            self.odds[index] = state.odds()
+            self.rounding = max(self.rounding, state.rounding())
+            del state  # before the next block's is built

@@ -1,0 +1,1 @@
+"""Searches for designs. They know a criterion only through its methods."""

@@ -1,0 +1,250 @@
+"""Designs in a box: greedy starts on samples, gradient ascent, and exchanges to leave ruts."""
+
+import copy
+import math
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._domain.ascent import ascend, well_spaced
+from ..._domain.box import Box
+from ..._domain.limits import Limits
+from ..._domain.rows import first_occurrences
+from ..._domain.sampling import Sampler
+from ..._util.clock import Clock
+from ..._util.errors import PrecisionWarning
+from ..bounds.box_bound import BoxRelaxation
+from ..bounds.relaxation import BoundAt, Tangent
+from ..pool import Criterion, Pool
+from ..report import Bounds, continuous_design, in_greedy_order, make_design
+from ..result import Design
+from .exchange import Exchange, Trial
+from .greedy import run_greedy
+
+_START_EFFORT = 1e11  # operations that the default restarts may take together
+_MOST_RESTARTS = 7
+_SMALL_DESIGN = 32  # up to this size, a step on a batch of designs costs about what one does
+
+
+class _Found(NamedTuple):
+    points: Tensor
+    gain: float
+
+
+class BoxSearch:
+    def __init__(
+        self,
+        box: Box,
+        criterion: Criterion,
+        noise: Tensor,
+        size: int,
+        limits: Limits,
+        generator: torch.Generator,
+        clock: Clock,
+    ) -> None:
+        self._box, self._criterion, self._noise, self._size = box, criterion, noise, size
+        self._generator, self._clock = generator, clock
+        self._limits = limits
+        self._sampler = Sampler(box, generator)
+
+    def run(self, start: Tensor | None, restarts: int | None, certify: bool | None) -> Design:
+        size, clock = self._size, self._clock
+        points, tangent = self._box.lower.new_empty(0, self._box.dim), None
+        bounds = Bounds.unknown(size, points)
+        # Rounding to float32 could break the spacing.
+        dtype = torch.float64 if self._limits.spacing else self._box._dtype
+        if size:
+            with warnings.catch_warnings(), clock.share(1.0 if certify is False else 0.7):
+                warnings.simplefilter("ignore", PrecisionWarning)  # the result warns once
+                points, gain = self._search(start, restarts)
+            points = points.to(dtype).double()
+            tangent = self._certify(points, gain, bounds, certify)
+        chosen = self._pool(points)
+        order = chosen.index(in_greedy_order(chosen, list(range(size))))
+        return make_design(
+            chosen.subset(order),
+            None,
+            bounds,
+            dtype,
+            clock,
+            continuous=continuous_design(tangent, None, dtype),
+        )
+
+    def _pool(self, points: Tensor) -> Pool:
+        return Pool.of(self._criterion, points, self._noise)
+
+    def _pool_after(self, first: Tensor, others: Tensor) -> Pool:
+        """A pool that starts with `first`, and holds no point twice unless repeats are allowed."""
+        points = torch.cat([first, others])
+        return self._pool(points if self._limits.repeats else points[first_occurrences(points)])
+
+    def _sample(self, count: int) -> Tensor:
+        points = self._sampler.draw(count)
+        if self._limits.spacing:
+            points = points[~self._limits.too_close(self._criterion.given.points, points).any(0)]
+        return points
+
+    def _gain(self, points: Tensor) -> Tensor:
+        return self._criterion.value(points, self._noise)
+
+    def _search(self, start: Tensor | None, restarts: int | None) -> _Found:
+        if restarts is None:
+            restarts = self._default_restarts()
+        best, most_placed = None, 0
+        with self._clock.bar("starts", restarts + 1) as advance:
+            for number in range(restarts + 1):
+                if best is not None and self._clock.expired():
+                    break
+                own = start if number == 0 and start is not None else self._box.lower[None][:0]
+                points = self._completed(own, randomly=number > 0)
+                most_placed = max(most_placed, len(points))
+                if len(points) == self._size:
+                    found = self._ascend(
+                        points,
+                        30 if self._plain else 60,
+                        1e-6,
+                        0 if len(own) else self._companions(),
+                    )
+                    best = found if best is None or found.gain > best.gain else best
+                advance(1)
+        if best is None:
+            spacing = self._limits.spacing
+            rule = f"min_spacing={spacing:g}" if spacing else "replace=False"
+            raise ValueError(
+                f"size is {self._size}, but with {rule} the search placed at most {most_placed} "
+                "points in the box. Lower size, or ease that limit."
+            )
+        return self._polish(best)
+
+    @property
+    def _plain(self) -> bool:
+        return not (self._box._constrained or self._box.levels or self._limits.spacing)
+
+    def _default_restarts(self) -> int:
+        if self._plain and self._criterion.targets is None:
+            # The more points, the less the local optima differ beside the whole gain.
+            return min(_MOST_RESTARTS, 24 // self._size)
+        each = 1000 * self._pool(self._box.lower[None][:0]).work(self._size, self._size)
+        return min(_MOST_RESTARTS, int(_START_EFFORT / each))
+
+    def _companions(self) -> int:
+        """How many random starts can climb in one batch with a greedy one, at almost no cost."""
+        return 7 if self._plain and self._size <= _SMALL_DESIGN else 0
+
+    def _completed(self, own: Tensor, randomly: bool) -> Tensor:
+        """`own`, extended greedily from a fresh sample and then improved by a few swaps."""
+        if len(own) == self._size:
+            return own
+        pool = self._pool_after(own, self._sample(max(1024, 16 * self._size)))
+        first = [0] if randomly and len(pool) else list(range(len(own)))
+        run = run_greedy(pool, self._size, self._limits, Clock(), start=first)
+        if self._plain:  # ascent does the same work faster
+            return pool.points[run.picks]
+        return pool.points[self._swap(pool, Trial(run.picks, run.gain), 1e9).picks]
+
+    def _swap(self, pool: Pool, trial: Trial, effort: float) -> Trial:
+        return Exchange(pool, self._size, self._limits, self._clock, effort).improve(trial)
+
+    def _ascend(self, points: Tensor, steps: int, tolerance: float, companions: int = 0) -> _Found:
+        starts = self._separated(points)
+        if companions:
+            others = self._sampler.draw(2 * companions * self._size)
+            whole = min(companions, len(others) // self._size)
+            starts = torch.cat([starts, others[: whole * self._size]])
+
+        def designs(rows: Tensor) -> Tensor:
+            return rows.reshape(-1, self._size, self._box.dim)
+
+        moved = ascend(
+            lambda rows: self._gain(rows if len(rows) == self._size else designs(rows)).sum(),
+            self._box,
+            starts,
+            self._criterion.given.points,
+            self._limits.spacing,
+            self._clock,
+            steps=steps,
+            tolerance=tolerance,
+        )
+        options = designs(torch.cat([points, moved]))
+        gain, best = self._gain(options).max(0)
+        return _Found(options[best], gain.item())
+
+    def _separated(self, points: Tensor) -> Tensor:
+        """Nudge repeats apart: equal points get equal gradients, so they would never part."""
+        repeats = ~first_occurrences(points)
+        if not repeats.any():
+            return points
+        towards = self._sampler.draw(2 * len(points))
+        towards = towards[torch.arange(len(points)) % len(towards)]
+        nudged = torch.where(self._box._free, torch.lerp(points, towards, 1e-3), points)
+        return torch.where((repeats & self._box.contains(nudged))[:, None], nudged, points)
+
+    def _polish(self, best: _Found) -> _Found:
+        """Alternate ascent with swaps, which can change a level or jump across the box."""
+        tolerance = 1e-11 if self._size < 25 else 1e-7
+        best = self._ascend(best.points, 1000, tolerance)
+        for _ in range((0 if self._companions() else 1) if self._plain else 6):
+            if self._clock.expired():
+                break
+            rivals = [self._other_levels(best.points), self._sample(1024 if self._plain else 4096)]
+            pool = self._pool_after(best.points, torch.cat(rivals))
+            swapped = self._swap(
+                pool, Trial(list(range(self._size)), best.gain), 2e8 if self._plain else 4e9
+            )
+            if swapped.picks == list(range(self._size)):
+                break
+            found = self._ascend(pool.points[swapped.picks], 1000, tolerance)
+            best = found if found.gain > best.gain else best
+        return best
+
+    def _other_levels(self, points: Tensor) -> Tensor:
+        variants = [points[:0]]
+        for column, values in self._box.levels.items():
+            variants.append(points.repeat(len(values), 1))
+            variants[-1][:, column] = values.repeat_interleave(len(points))
+        changed = torch.cat(variants)
+        crowding = self._limits.too_close(self._criterion.given.points, changed).any(0)
+        return changed[self._box.contains(changed) & ~crowding]
+
+    def _certify(
+        self, points: Tensor, gain: float, bounds: Bounds, certify: bool | None
+    ) -> Tangent | None:
+        """Offer bounds for the whole box, and return the continuous design."""
+        size, box, goal = self._size, self._box, BoundAt(self._size)
+
+        def relaxation(region: Box, sample: Tensor) -> BoxRelaxation:
+            pool = self._pool(torch.cat([points, sample]))
+            return BoxRelaxation(region, self._criterion, pool, list(range(size)), self._generator)
+
+        probe = relaxation(box, self._sampler.draw(min(4 * size, 128)))
+        bounds.offer(probe.prior().bounds(size), "prior variance")
+        bounds.offer_target_information(probe.pool)
+        if certify is None:
+            certify = bounds.final < math.inf and probe.could_halve_gap(size, gain, bounds.final)
+        if not certify:
+            return None
+        inner = relaxation(box, self._sampler.draw(8192))
+        bounds.offer(inner.solve(goal, self._clock).bounds(size), "relaxation")
+        if box.constraint is not None and inner.envelope is not None:
+            # Nothing is known about where a nonlinear constraint holds, so certificates cover the
+            # region without it, and weights that cover that region too may do better.
+            region = copy.copy(box)
+            region.constraint = None
+            outer = relaxation(region, Sampler(region, self._generator).draw(8192))
+            bounds.offer(outer.solve(goal, self._clock).bounds(size), "relaxation")
+        return inner.tangent
+
+
+def check_start(start: Tensor, box: Box, size: int, given: Tensor, spacing: float) -> None:
+    outside = (~box.contains(start)).nonzero()[:, 0].tolist()
+    if outside:
+        raise ValueError(
+            f"start[{outside[0]}] is {start[outside[0]].tolist()}, which is not in {box}. "
+            "Pass points that the box contains."
+        )
+    if len(start) > size:
+        raise ValueError(f"start has {len(start)} points but size is {size}. Pass at most {size}.")
+    if not well_spaced(start, given, spacing):
+        raise ValueError(f"start breaks min_spacing={spacing:g}. Pass a design that meets it.")

@@ -1,0 +1,219 @@
+"""Greedy's choice of the next candidates, made within shortlists."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._covariance.forms import Features
+from ..._domain.limits import Limits
+from ..._numerics.distance import ROUNDOFF
+from ..._posterior.factor import Index
+from ..._util.clock import Clock
+from ..._util.memory import largest
+from ..._util.modes import queues_work
+from ..pool import State
+
+SHORTLIST = 768
+WIDEST_TIE = 1e-10  # scores count as equal within rounding, but never beyond this share
+_DEVICE_SHORTLIST = 2**16  # on a GPU, a pass over fewer candidates costs no less
+_BURST = 32  # picks that a GPU makes before the host looks
+_LONGEST_SHARE = 6  # a stretched shortlist holds at most one candidate in this many
+_GOOD_ROUND = 24  # picks; with fewer, catching up is limited by memory and not by arithmetic
+
+
+@dataclass
+class GreedyRun:
+    """`bounds[t − 1]` bounds the gain of every design of t points, if bounds were asked for."""
+
+    picks: list[int] = field(default_factory=list)
+    increments: list[float] = field(default_factory=list)
+    bounds: Tensor | None = None
+    rounding: float = 0.0
+
+    @property
+    def gain(self) -> float:
+        return math.fsum(self.increments)
+
+
+class Rival(NamedTuple):
+    """The best score outside a shortlist, and the lowest name that has it."""
+
+    score: float = -math.inf
+    name: int = 0
+
+    def rank(self) -> tuple[float, int]:
+        return self.score, -self.name
+
+    def loses_to(self, score: float, name: float) -> bool:
+        return score >= 0 and (score, -name) > self.rank()
+
+
+def scores_of(odds: Tensor, limits: Limits, per_cost: bool) -> Tensor:
+    if per_cost and limits.costs is not None:
+        return odds.log1p().div_(limits.costs.clamp_min(1e-200))
+    return odds
+
+
+def shortlist(scores: Tensor, length: int) -> tuple[Tensor, Rival]:
+    """A mask of the `length` best among more scores than that, and the best of the others."""
+    outside = largest(scores, length + 1).min().item()
+    listed = scores > outside
+    # Of those that tie with the best outsider, the lowest indices would win, so list them.
+    ties = (scores == outside).nonzero()[:, 0]
+    room = length - int(listed.count_nonzero())
+    listed[ties[:room]] = True
+    return listed, Rival(outside, int(ties[room]))
+
+
+class Chooser:
+    """Picks among the candidates of one state: the whole pool, or a shortlist from it.
+
+    Scores only fall under a submodular criterion, so a shortlist can go on picking until the best
+    stale score outside it, its `rival`, could win. The pool then catches up in one matrix product.
+    """
+
+    def __init__(self, state: State, limits: Limits, per_cost: bool) -> None:
+        self.state, self.limits, self.per_cost = state, limits, per_cost
+        self.names = torch.arange(len(state.pool), device=state.pool.points.device)
+        self.closed = torch.zeros_like(self.names, dtype=torch.bool)
+        self.rival = Rival()
+        self.spent: Tensor | float = 0.0
+        self.overshot = False  # the state holds picks that lost, so it says nothing about a run
+        self._queued = queues_work(self.names.device)
+        self._least_length = _DEVICE_SHORTLIST if self._queued else SHORTLIST
+        self._stretch = 1
+        self._last_round: tuple[int, float] | None = None  # picks made before it, and its top score
+        self._ahead: tuple[Tensor, Chooser] | None = None  # a shortlist not caught up with
+        if self._queued:
+            for factor in state.factors:
+                factor.least_noise = state.pool.noise.min().item()
+
+    @property
+    def finished(self) -> bool:
+        return self._ahead is not None
+
+    def best(self) -> int:
+        """The candidate that would win if there were no rival."""
+        return int(self._leader(self._scores())[0])
+
+    def step(self, run: GreedyRun, size: int, clock: Clock, pick: int | None = None) -> bool:
+        """Add one pick or more to `run`, starting with `pick` if given. False once none can win."""
+        pool = self.state.pool
+        direct = len(pool) <= 3 * self._least_length or not pool.submodular
+        if direct and self._queued and pick is None:
+            return self._burst(run, min(_BURST, size - len(run.picks)))
+        scores = self._scores()
+        if pick is None:
+            leader, least = self._leader(scores)
+            pick = int(leader)
+            if not self.rival.loses_to(least.item(), int(self.names[pick])):
+                return False
+        if direct:
+            run.picks.append(int(self.names[pick]))
+            run.increments += self.take(slice(pick, pick + 1)).tolist()
+            return True
+        before = len(run.picks)
+        members, short = self._shortlist(scores, pick, self._length(scores, pick, before, size))
+        short.step(run, size, clock, int(torch.searchsorted(members, pick)))
+        while len(run.picks) < size and not clock.expired():
+            if not short.step(run, size, clock):
+                self.take(torch.searchsorted(self.names, pool.index(run.picks[before:])))
+                return True
+        self._ahead = members, short  # the search is over, so catching up would be wasted
+        return True
+
+    def take(self, picks: Index) -> Tensor:
+        """Observe candidates, close those that they rule out, and return their increments."""
+        points, limits = self.state.pool.points, self.limits
+        if isinstance(picks, slice) and not limits.repeats:
+            self.closed[picks] = True
+        elif isinstance(picks, Tensor) and not limits.repeats:
+            self.closed.index_fill_(0, picks, True)
+        if limits.spacing:
+            self.closed |= limits.crowded(points[picks], points)
+        if limits.budgeted and limits.costs is not None:
+            self.spent = self.spent + limits.costs[picks].sum()
+            self.closed |= limits.costs > limits.allowance - self.spent
+        return self.state.add(picks)
+
+    def odds(self) -> Tensor:
+        """At least exp(increment) − 1, for every candidate."""
+        odds = self.state.odds()
+        if self._ahead is not None:
+            members, short = self._ahead
+            odds.index_copy_(0, members, short.odds())
+        return odds
+
+    def rounding(self) -> float:
+        own = self.state.rounding()
+        return own if self._ahead is None else max(own, self._ahead[1].rounding())
+
+    def _scores(self) -> Tensor:
+        scores = scores_of(self.state.odds(), self.limits, self.per_cost)
+        return scores.masked_fill_(self.closed, -1.0)
+
+    def _leader(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """The lowest index among the leaders, and the least score that counts as leading."""
+        top, leader = scores.max(0, keepdim=True)
+        variance = self.state.factors[0].pool_variance.index_select(0, leader)
+        # Rounding is proportional to what has been subtracted from the prior variance.
+        subtracted = self.state.pool.prior.index_select(0, leader).sub_(variance)
+        tie = subtracted.div_(variance.clamp_min_(1e-300)).clamp_(0, WIDEST_TIE / (64 * ROUNDOFF))
+        least = torch.addcmul(top, top, tie, value=-64 * ROUNDOFF)
+        return (scores >= least).max(0, keepdim=True).indices, least
+
+    def _burst(self, run: GreedyRun, count: int) -> bool:
+        """Queue several picks without waiting for any, then keep those that turn out to win."""
+        steps = []
+        for _ in range(count):
+            pick, least = self._leader(self._scores())
+            steps.append((pick, least, self.take(pick)))
+        picks, scores, increments = (torch.cat(column) for column in zip(*steps, strict=True))
+        for name, score, increment in torch.stack(
+            [self.names[picks], scores, increments], 1
+        ).tolist():
+            if not self.rival.loses_to(score, name):
+                self.overshot = True
+                return False
+            run.picks.append(int(name))
+            run.increments.append(increment)
+        return True
+
+    def _length(self, scores: Tensor, pick: int, made: int, size: int) -> int:
+        """Near the end, list all that can still win, so that the rest are never updated again."""
+        top, last, least = scores[pick].item(), self._last_round, self._least_length
+        self._last_round = made, top
+        if last is not None and 2 * made > size and last[0] > 0 and last[1] > 0:
+            # The top score falls about as a power of the picks. A wrong forecast only costs time.
+            power = math.log(size / made) / math.log(made / last[0])
+            final = top * min(1.0, top / last[1]) ** (1.25 * power)
+            if (contenders := int((scores >= final).sum())) <= 0.4 * len(scores):
+                return max(least, contenders)
+        usual = min(max(least, len(scores) // 32), 3 * least - 1)
+        # In few dimensions the leaders crowd together, and one pick brings them all down.
+        local = not isinstance(self.state.pool.criterion.covariance, Features)
+        if local and last is not None and made > 2 * _GOOD_ROUND and len(scores) > 32 * least:
+            if made - last[0] < _GOOD_ROUND:
+                self._stretch = min(2 * self._stretch, 2**20)
+            # A list that lasts to the end saves the dearest catching up of all.
+            share = _LONGEST_SHARE // 2 if size - made < 2 * (made - last[0]) else _LONGEST_SHARE
+            return min(usual * self._stretch, len(scores) // share)
+        return usual
+
+    def _shortlist(self, scores: Tensor, pick: int, length: int) -> tuple[Tensor, "Chooser"]:
+        listed, rival = shortlist(scores, length)
+        listed[pick] = True
+        members = listed.nonzero()[:, 0]
+        short = Chooser(self.state.restricted(members), self.limits.subset(members), self.per_cost)
+        short.names, short.closed, short.spent = (
+            self.names[members],
+            self.closed[members],
+            self.spent,
+        )
+        short.rival = max(
+            self.rival, Rival(rival.score, int(self.names[rival.name])), key=Rival.rank
+        )
+        return members, short

@@ -1,0 +1,166 @@
+"""Feasible points of a box, with plenty on its boundary, where good designs put theirs."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .ascent import nearest_feasible
+from .box import Box
+from .rows import first_occurrences
+
+_MOST_FINITE = 200_000
+_VERTEX_SOLVES = 96
+
+
+def empty_region(reason: str) -> ValueError:
+    return ValueError(f"The box's region is empty: {reason}. Loosen a bound or a constraint.")
+
+
+def level_combinations(box: Box, most: int) -> Tensor | None:
+    """A point for each combination of levels, its other columns at their lower bounds."""
+    if math.prod(len(values) for values in box.levels.values()) > most:
+        return None
+    axes = [box.levels.get(column, box.lower[column, None]) for column in range(box.dim)]
+    points = box.lower.new_empty(1, 0)
+    for values in axes:
+        column = values.repeat(len(points))[:, None]
+        points = torch.cat([points.repeat_interleave(len(values), 0), column], 1)
+    return points
+
+
+def finite_points(box: Box) -> Tensor | None:
+    """Every point of a box that has no continuous column, unless there are too many."""
+    points = None if box._free.any() else level_combinations(box, _MOST_FINITE)
+    if points is None:
+        return None
+    points = points[box.contains(points)]
+    if len(points) == 0:
+        raise empty_region("no combination of its levels meets the constraints")
+    return points
+
+
+class Sampler:
+    """Draws feasible points. Building one proves the linear constraints solvable, or raises."""
+
+    def __init__(self, box: Box, generator: torch.Generator) -> None:
+        self._box, self._generator = box, generator
+        linear = torch.cat([box.equalities[0], box.inequalities[0]])
+        # Levels that enter a linear constraint decide which polytope the other columns lie in.
+        self._tied = [column for column in box.levels if linear[:, column].any()]
+        self._vertices = self._find_vertices() if len(linear) else []
+        self._anchors = self._find_anchors()
+
+    def draw(self, count: int) -> Tensor:
+        """About `count` different feasible points, and at least one."""
+        box, found = self._box, [self._anchors]
+        for attempt in range(8):
+            tried = self._propose(4 * count if attempt else count)
+            if len(self._anchors) > 1:
+                tried = torch.cat([tried, self._mixtures(self._anchors, count // 4 + 1)])
+            found.append(tried[box.contains(tried)])
+            if sum(map(len, found)) >= count // 2:
+                break
+        points = torch.cat(found)
+        if len(points) == 0:
+            raise ValueError(
+                "The box's region looks empty: neither sampling nor an optimiser found a point "
+                "that meets its constraints. A point is allowed where constraint(x) ≤ 0."
+            )
+        return self._shuffled(points[first_occurrences(points)])[:count]
+
+    def _find_anchors(self) -> Tensor:
+        """An optimiser reaches a curved boundary, and a region too small to hit by chance."""
+        box = self._box
+        found = [box.lower.new_empty(0, box.dim)]
+        if box.constraint is not None and box._free.any():
+            tried = self._shuffled(self._propose(256))
+            outside = tried[~box.contains(tried)][: 16 + 4 * box.dim]
+            found += [nearest_feasible(box, point) for point in outside]
+        return torch.cat(found)
+
+    def _shuffled(self, points: Tensor) -> Tensor:
+        return points[torch.randperm(len(points), generator=self._generator).to(points.device)]
+
+    def _uniform(self, *shape: int) -> Tensor:
+        values = torch.rand(shape, generator=self._generator, dtype=torch.float64)
+        return values.to(self._box.lower.device)
+
+    def _propose(self, count: int) -> Tensor:
+        box = self._box
+        seed = int(torch.randint(2**31, (), generator=self._generator))
+        unit = torch.quasirandom.SobolEngine(box.dim, scramble=True, seed=seed)
+        # Stretched past the box and clamped, so that faces, edges and corners are all hit.
+        stretch = 1.1 + (self._uniform(count, 1) ** 4) * box.dim**2 / 2
+        spread = (unit.draw(count, dtype=torch.float64).to(box.lower.device) - 0.5) * stretch + 0.5
+        points = torch.lerp(box.lower, box.upper, spread.clamp(0, 1))
+        if self._vertices:
+            share = math.ceil(count / len(self._vertices))
+            mixed = torch.cat([self._mixtures(corners, share) for corners in self._vertices])
+            # Columns outside every constraint keep their even spread.
+            linear = torch.cat([box.equalities[0], box.inequalities[0]]).any(0)
+            mixed = torch.where(linear, mixed, points[torch.arange(len(mixed)) % count])
+            points = torch.cat([mixed, points])
+        for column, values in box.levels.items():
+            rows = slice(-count if column in self._tied else 0, None)
+            picks = (self._uniform(len(points[rows])) * len(values)).long()
+            points[rows, column] = values[picks]
+        return points.clamp(box.lower, box.upper)
+
+    def _mixtures(self, corners: Tensor, count: int) -> Tensor:
+        """Random convex combinations of a few vertices each."""
+        most = min(len(corners), int(self._box._free.sum()) + 1)
+        used = (self._uniform(count, 1) ** 0.5 * most).long() + 1
+        chosen = self._uniform(count, len(corners)).topk(most).indices
+        weights = -self._uniform(count, most).clamp_min(1e-300).log()
+        weights *= torch.arange(most, device=used.device) < used
+        # As offsets from one vertex, so that columns they all share stay exact.
+        offsets = (corners[chosen] - corners[0]) * (weights / weights.sum(1, keepdim=True))[
+            ..., None
+        ]
+        return corners[0] + offsets.sum(1)
+
+    def _find_vertices(self) -> list[Tensor]:
+        """Vertices of the feasible polytope, one group for each combination of tied levels."""
+        box = self._box
+        groups: dict[tuple[float, ...], list[Tensor]] = {}
+        for _ in range(_VERTEX_SOLVES if self._tied else 1):
+            vertex = self._vertex(box.lower, box.upper)
+            if vertex is None:
+                raise empty_region("no point meets its bounds, levels and linear constraints")
+            groups.setdefault(tuple(vertex[self._tied].tolist()), [vertex])
+        for group in groups.values():
+            lower, upper = box.lower.clone(), box.upper.clone()
+            lower[self._tied] = upper[self._tied] = group[0][self._tied]
+            solves = max(4, min(_VERTEX_SOLVES, 12 * box.dim) // len(groups))
+            group += [v for _ in range(solves) if (v := self._vertex(lower, upper)) is not None]
+        return [torch.stack(group).unique(dim=0) for group in groups.values()]
+
+    def _vertex(self, lower: Tensor, upper: Tensor) -> Tensor | None:
+        """Minimise a random linear function; each tied level has a 0/1 variable of its own."""
+        from scipy.optimize import Bounds, LinearConstraint, milp
+
+        box = self._box
+        # x = origin + basis·u, with every u in [0, 1].
+        origin, span = lower.clone(), upper - lower
+        open_levels = [column for column in self._tied if span[column] > 0]
+        origin[open_levels], span[open_levels] = 0.0, 0.0
+        unit = torch.eye(box.dim).to(span)
+        blocks = [unit[:, column, None] * box.levels[column] for column in open_levels]
+        basis = torch.cat([span.diag(), *blocks], 1)
+        owner = np.repeat(range(-1, len(blocks)), [box.dim, *(b.shape[1] for b in blocks)])
+
+        constraints = [LinearConstraint(1.0 * (owner == i), 1, 1) for i in range(len(blocks))]
+        for (matrix, right), equal in ((box.equalities, True), (box.inequalities, False)):
+            if len(right):
+                scale = (matrix @ basis).abs().amax(1).clamp_min(1e9 * box._slack(matrix) + 1e-300)
+                rows = (matrix @ basis / scale[:, None]).cpu().numpy()
+                limit = ((right - matrix @ origin) / scale).cpu().numpy()
+                constraints.append(LinearConstraint(rows, limit if equal else -np.inf, limit))
+        costs = (self._uniform(len(owner)).cpu().numpy() - 0.5) * np.where(owner < 0, 1, 100)
+        found = milp(costs, constraints=constraints, bounds=Bounds(0, 1), integrality=owner >= 0)
+        if found.x is None:
+            return None
+        solution = np.where(owner >= 0, found.x.round(), found.x)
+        return (origin + basis @ torch.from_numpy(solution).to(basis)).clamp(lower, upper)

@@ -1,0 +1,1 @@
+"""Files in and out: stored formats and their versions, tables and figures."""

@@ -1,0 +1,1 @@
+"""Argument checks, seeds, time and memory limits: nothing mathematical."""

@@ -1,0 +1,1 @@
+"""GP-UCB and GP Thompson sampling."""

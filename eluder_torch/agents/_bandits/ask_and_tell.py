@@ -1,0 +1,302 @@
+"""What GP-UCB and GP Thompson sampling share: ask and tell, contexts, and their state."""
+
+import copy
+import math
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._covariance.recognise import Kernel, require_kernel
+from ..._domain.box import Box
+from ..._domain.sampling import Sampler, finite_points
+from ..._io.states import stamped
+from ..._posterior.factor import Factor
+from ..._rollout.agent import Agent
+from ..._rollout.loop import LARGEST_REWARD
+from ..._rollout.tables import as_array
+from ..._util.checks import (
+    TensorLike,
+    as_count,
+    as_number,
+    as_points,
+    as_points_like,
+    as_tensor,
+    require_finite,
+    result_dtype,
+)
+from ..._util.modes import detached
+from ..._util.seeds import make_generator, stream
+from .._episodic import load_or_restore
+from .evidence import Evidence
+from .refit import refit
+from .schedules import Schedule
+
+
+class Offer(NamedTuple):
+    """What one `ask` chooses from. Rows end with the context."""
+
+    rows: Tensor | None  # None on a box
+    pinned: bool  # whether they are the factor's pool
+    context: Tensor
+
+
+class AskAndTell(Agent):
+    _NAME: str  # part of the stored format
+
+    @detached
+    def __init__(
+        self,
+        domain: TensorLike | Box,
+        kernel: Kernel | None,
+        noise: float,
+        schedule: Schedule,
+        context_dim: int,
+        prior_mean: float,
+        refit_every: int | None,
+        seed: int,
+    ) -> None:
+        require_kernel(kernel)
+        self._box, self._arms = None, None
+        if isinstance(domain, Box):
+            self._box, self._dtype = domain._tightened(), domain._dtype
+            self._arms, like = finite_points(self._box), domain.lower[None]
+        else:
+            points = _as_arms(domain, "domain")
+            self._dtype = result_dtype(points)
+            self._arms = like = points.to(torch.float64, copy=True)
+        if self._box is not None and self._arms is None:
+            self._generator = make_generator(0)
+            self._sampler = Sampler(self._box, self._generator)
+        self._like, self._schedule = like[:0], schedule
+        self._context_dim = as_count(context_dim, "context_dim")
+        self._prior_mean = float(as_array(prior_mean, "prior_mean").item())
+        self._refit_every = (
+            None if refit_every is None else as_count(refit_every, "refit_every", least=1)
+        )
+        if refit_every is not None and kernel is None:
+            raise ValueError("refit_every needs a kernel to fit. Pass one, such as Linear().")
+        self._rng, self._given_kernel = stream(seed, "agent"), kernel
+        self._pending = like.new_empty(0, like.shape[1] + self._context_dim)
+        self._pinned = self._arms is not None and self._context_dim == 0
+        pool = self._arms if self._arms is not None and self._pinned else self._pending
+        self._evidence = Evidence(kernel, as_number(noise, "noise"), pool)
+        self._fitted_at, self._width = 0, math.nan
+
+    @abstractmethod
+    def _choose(self, count: int, offer: Offer) -> Tensor:
+        """Rows, context included."""
+
+    @abstractmethod
+    def _band(self, offer: Offer) -> float:
+        """The multiple of the deviation that is reported as the width."""
+
+    def __len__(self) -> int:
+        return self._evidence.count
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def kernel(self) -> Kernel | None:
+        """The kernel that was passed, or after a refit the fitted copy."""
+        return self._evidence.kernel
+
+    @property
+    def pending(self) -> Tensor:
+        """The points that were asked for, and not yet told or cancelled."""
+        return self._plain(self._pending)
+
+    @property
+    @detached
+    def gain(self) -> float:
+        """The information gain of all that was told."""
+        return self._evidence.gain
+
+    @detached
+    def ask(
+        self, count: int = 1, *, context: TensorLike | None = None, arms: TensorLike | None = None
+    ) -> Tensor:
+        """Propose `count` points, shape (count, d). They are pending until told or cancelled.
+
+        Args:
+            count: How many.
+            context: This round's, shape (context_dim,).
+            arms: Points (m, d) to choose from this time, in place of the domain.
+        """
+        count, offer = as_count(count, "count"), self._offer(context, arms)
+        chosen = self._choose(count, offer) if count else self._pending[:0]
+        self._pending = torch.cat([self._pending, chosen])
+        return self._plain(chosen)
+
+    @detached
+    def tell(self, x: TensorLike, y: TensorLike, *, context: TensorLike | None = None) -> None:
+        """Record values (n,) measured at any points (n, d), in any order.
+
+        `context` has shape (context_dim,), or (n, context_dim) if it differs by point.
+        """
+        rows = self._rows(x, "x", context)
+        values = as_tensor(y, "y").to(rows)
+        count = rows.shape[0]
+        if values.shape not in ((count,), (count, 1)) and (values.ndim, count) != (0, 1):
+            raise ValueError(
+                f"y has shape {tuple(values.shape)} but x has {count} points. "
+                "Pass one value for each."
+            )
+        values = values.reshape(-1)
+        if not all(abs(value) < LARGEST_REWARD for value in values.tolist()):
+            require_finite(values, "y", "Nothing was recorded. For a failed trial, use cancel.")
+            raise ValueError(f"y reaches {values.abs().max():g}. Rescale it to within ±1e100.")
+        if count:
+            self._record(rows, values)
+            self._pending = self._without(rows)[0]
+
+    @detached
+    def cancel(self, x: TensorLike | None = None, *, context: TensorLike | None = None) -> None:
+        """Forget pending points whose values will never come; by default, all of them."""
+        if x is None:
+            self._pending = self._pending[:0]
+            return
+        left, missing = self._without(self._rows(x, "x", context))
+        if missing:
+            raise ValueError(f"x[{missing[0]}] is not pending. See agent.pending.")
+        self._pending = left
+
+    @detached
+    def predict(
+        self, x: TensorLike | None = None, *, context: TensorLike | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The posterior mean and deviation at points (m, d); by default, at a finite domain's."""
+        if x is None and self._arms is None:
+            raise ValueError("The domain is a continuous box. Pass points as x.")
+        rows = self._rows(self._arms if x is None else x, "x", context)  # type: ignore[arg-type]
+        factor = self._evidence.factor()
+        mean, deviation = self._mean(factor, rows), factor.variance(rows).sqrt()
+        return mean.to(self._dtype), deviation.to(self._dtype)
+
+    @detached
+    def best(self, *, context: TensorLike | None = None) -> Tensor:
+        """Of the points told so far, the one with the highest posterior mean. Shape (d,)."""
+        if len(self) == 0:
+            raise ValueError("Nothing has been told yet, so no point is best. Call tell first.")
+        rows = self._rows(self._evidence.points[:, : self._like.shape[1]], "x", context)
+        return self._plain(rows)[self._mean(self._evidence.factor(), rows).argmax()]
+
+    def _plain(self, rows: Tensor) -> Tensor:
+        points = rows[:, : self._like.shape[1]] if self._context_dim else rows
+        return points.to(self._dtype, copy=True)
+
+    def _context(self, context: TensorLike | None, count: int | None) -> Tensor:
+        dim = self._context_dim
+        values = self._like.new_empty(0) if context is None else as_tensor(context, "context")
+        values = torch.atleast_1d(values.detach().to(self._like))
+        if values.shape not in ((dim,), (1, dim), (count, dim)):
+            got = "is missing" if context is None else f"has shape {tuple(values.shape)}"
+            raise ValueError(f"context {got}, but context_dim is {dim}. Make them agree.")
+        require_finite(values, "context", "Use finite numbers.")
+        return torch.atleast_2d(values)  # type: ignore[no-any-return]
+
+    def _rows(self, x: TensorLike, name: str, context: TensorLike | None) -> Tensor:
+        points = as_tensor(x, name)
+        if points.shape == self._like.shape[1:]:  # one point, not a column of them
+            points = points[None]
+        points = as_points_like(points, name, self._like, "the domain", batched=False)
+        if self._context_dim == 0 and context is None:
+            return points
+        return with_context(points, self._context(context, len(points)))
+
+    def _offer(self, context: TensorLike | None, arms: TensorLike | None) -> Offer:
+        if self._pinned and context is None and arms is None:
+            return Offer(self._arms, True, self._like)
+        side = self._context(context, None)
+        if arms is not None:
+            return Offer(self._rows(_as_arms(arms, "arms"), "arms", context), False, side)
+        if self._arms is None or self._pinned:
+            return Offer(self._arms, self._pinned, side)
+        return Offer(with_context(self._arms, side), False, side)
+
+    def _without(self, rows: Tensor) -> tuple[Tensor, list[int]]:
+        """The pending points less one match for each row, and the rows that have none."""
+        if torch.equal(rows, self._pending):
+            return rows[:0], []
+        left, missing = self._pending.cpu().numpy(), []
+        for number, row in enumerate(rows.cpu().numpy()):
+            # A round trip through float32 or a text file still matches.
+            gaps = (abs(left - row) / (abs(left) + abs(row) + 1e-300)).max(1)
+            if len(left) and gaps.min() <= 1e-6:
+                left = np.delete(left, gaps.argmin(), 0)
+            else:
+                missing.append(number)
+        return torch.from_numpy(left).to(rows.device), missing
+
+    def _mean(self, factor: Factor, rows: Tensor | None) -> Tensor:
+        values, offset = self._evidence.values.unsqueeze(1), self._prior_mean
+        mean = factor.mean(values - offset if offset else values, rows).squeeze(1)
+        return mean + offset if offset else mean
+
+    def _box_sample(self, count: int, context: Tensor) -> Tensor:
+        """Feasible rows, among them the best of the points that were told."""
+        assert self._box is not None
+        self._generator.manual_seed(int(self._rng.integers(2**63)))
+        evidence = self._evidence
+        told = evidence.points[evidence.values.argsort(stable=True)[-16:], : self._like.shape[1]]
+        points = torch.cat([self._sampler.draw(count), told[self._box.contains(told)]])
+        return with_context(points, context)
+
+    def _record(self, rows: Tensor, values: Tensor) -> None:
+        self._evidence.add(rows, values)
+        if self._refit_every and len(self) - self._fitted_at >= self._refit_every:
+            self._fitted_at = len(self)
+            if (found := refit(self._evidence)) is not None:
+                self._evidence.kernel, self._prior_mean = found.kernel, found.mean or 0.0
+
+    def metrics(self) -> dict[str, float]:
+        return {"information_gain": self.gain, "width": self._width}
+
+    @property
+    def label(self) -> str:
+        return f"{self._NAME} ({self._schedule})"
+
+    def state_dict(self) -> dict[str, Any]:
+        """It holds a refitted kernel's parameters. A kernel that you train is yours to save."""
+        kernel = None if self.kernel is self._given_kernel else self.kernel
+        arms = -1 if self._arms is None else len(self._arms)
+        return stamped(
+            [self._NAME, arms, self._like.shape[1], self._context_dim],
+            evidence=self._evidence.state_dict(),
+            pending=self._pending.clone(),
+            generator=self._rng.bit_generator.state,
+            fitted_kernel=None if kernel is None else copy.deepcopy(dict(kernel.state_dict())),
+            prior_mean=self._prior_mean,
+            fitted_at=self._fitted_at,
+            width=self._width,
+        )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        load_or_restore(self, self._load, state)
+
+    @detached
+    def _load(self, state: dict[str, Any]) -> None:
+        kernel: Any = self._given_kernel
+        if state["fitted_kernel"] is not None:
+            kernel = copy.deepcopy(kernel).to(self._like)
+            kernel.load_state_dict(state["fitted_kernel"])
+        self._evidence.kernel = kernel
+        self._evidence.load_state_dict(state["evidence"])
+        self._pending = state["pending"].to(self._pending, copy=True)
+        self._rng.bit_generator.state = state["generator"]
+        self._prior_mean, self._width = float(state["prior_mean"]), float(state["width"])
+        self._fitted_at = int(state["fitted_at"])
+
+
+def with_context(points: Tensor, context: Tensor) -> Tensor:
+    return torch.cat([points, context.expand(len(points), -1)], 1)
+
+
+def _as_arms(value: TensorLike, name: str) -> Tensor:
+    points = as_points(value, name, batched=False).detach()
+    if len(points) == 0:
+        raise ValueError(f"{name} is empty. Pass at least one point.")
+    return points

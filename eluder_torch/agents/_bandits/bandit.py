@@ -1,0 +1,99 @@
+"""A bandit in a Gymnasium environment: actions for points, and observations for contexts."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..._rollout.agent import Env
+from ..._rollout.loop import as_reward
+from ..._util.checks import as_count, as_tensor
+from ..._util.modes import detached
+from .._spaces import Continuous, Finite, Spaces
+from .ask_and_tell import AskAndTell
+
+
+class Bandit(AskAndTell):
+    _spaces: Spaces | None = None  # until it meets an environment
+    _before_act: tuple[Any, float] | None = None
+
+    def check_env(self, env: Env) -> None:
+        spaces = Spaces(env)
+        states, actions, dim = spaces.states, spaces.actions, self._like.shape[1]
+        if isinstance(actions, Finite):
+            if self._arms is None or actions.size != len(self._arms):
+                own = "a box" if self._arms is None else f"{len(self._arms)} arms"
+                raise ValueError(
+                    f"The action space is {actions.space}, but the domain is {own}. Pass one point "
+                    "for each action, such as env.arms."
+                )
+        elif actions.width != dim:
+            raise ValueError(
+                f"The action space is {actions.space}, but the domain has {dim} columns."
+            )
+        width = states.width if isinstance(states, Continuous) else len(states._sizes)
+        if self._context_dim not in (0, width):
+            raise ValueError(
+                f"The observation space is {states.space}, but context_dim is "
+                f"{self._context_dim}. Pass {width}, or 0 to ignore observations."
+            )
+        self._spaces = spaces
+
+    def _context_of(self, observation: Any) -> Tensor | None:
+        if self._context_dim == 0:
+            return None
+        if self._spaces is None:
+            return as_tensor(observation, "observation").reshape(-1)
+        states = self._spaces.states
+        return states.coordinates(np.array([states.encode(observation)]))[0]
+
+    def _acts_by_index(self) -> bool:
+        return (
+            self._arms is not None
+            if self._spaces is None
+            else isinstance(self._spaces.actions, Finite)
+        )
+
+    @detached
+    def act(self, observation: Any) -> Any:
+        """A row's index if the actions are discrete, and otherwise a point. Nothing is pending."""
+        offer = self._offer(self._context_of(observation), None)
+        self._before_act = self._rng.bit_generator.state, self._width
+        row, factor = self._choose(1, offer), self._evidence.factor()
+        index = self._evidence.pool_indices(row) if offer.pinned else None
+        variance = factor.variance(row) if index is None else factor.pool_variance[index]
+        self._width = self._band(offer) * math.sqrt(variance.item())
+        if self._acts_by_index():
+            assert offer.rows is not None
+            action: Any = int((offer.rows == row).all(1).int().argmax() if index is None else index)
+        else:
+            action = row[0, : self._like.shape[1]].cpu().numpy()
+        return action if self._spaces is None else self._spaces.actions.decode(action)
+
+    @detached
+    def observe(
+        self,
+        observation: Any,
+        action: Any,
+        reward: float,
+        next_observation: Any,
+        terminated: bool,
+        truncated: bool,
+    ) -> None:
+        if self._spaces is not None:
+            action = self._spaces.actions.encode(action)
+        if self._acts_by_index():
+            assert self._arms is not None
+            if as_count(action, "action") >= len(self._arms):
+                raise ValueError(f"action is {action}. Pass 0 to {len(self._arms) - 1}.")
+            action = self._arms[int(action)]
+        rows = self._rows(
+            as_tensor(action, "action").reshape(1, -1), "action", self._context_of(observation)
+        )
+        self._record(rows, rows.new_tensor([as_reward(reward)]))
+        self._before_act = None
+
+    def abandon_episode(self) -> None:
+        if self._before_act is not None:
+            (self._rng.bit_generator.state, self._width), self._before_act = self._before_act, None

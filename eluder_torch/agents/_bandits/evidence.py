@@ -1,0 +1,186 @@
+"""A bandit's measurements on the shared factor, with repeats merged.
+
+n measurements of one point equal their mean at noise/n. The factor only grows, so repeats are
+appended until they are about a third of its rows, and it is then rebuilt from the merged points.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._covariance.forms import Columns, Covariance, Features
+from ..._covariance.kernel_watch import has_changed, snapshot
+from ..._covariance.recognise import Kernel, as_scalar_covariance
+from ..._posterior.factor import Factor
+from ..._posterior.make_factor import make_factor
+from ..._posterior.posterior import warn_unresolved
+
+
+def row_keys(points: Tensor) -> list[bytes]:
+    # Adding 0 turns −0 into 0.
+    return [row.tobytes() for row in points.cpu().numpy() + 0.0]
+
+
+class _Remembering(Covariance):
+    """Keeps each pulled arm's covariance with the pool, since most pulls are repeats."""
+
+    batch_shape = ()
+
+    def __init__(self, inner: Covariance) -> None:
+        self._inner, self.known_psd = inner, inner.known_psd
+        self._known: dict[tuple[int, int, int | None, int | None], Tensor] = {}
+
+    def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
+        return self._inner.matrix(x1, x2)
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return self._inner.diagonal(x)
+
+    def columns(self, pool: Tensor, slack: float) -> tuple[Columns, float]:
+        """The pool must be the same at every call."""
+        evaluate, error = self._inner.columns(pool, slack)
+
+        def remember(x: Tensor | slice, part: slice) -> Tensor:
+            if not isinstance(x, slice):
+                return evaluate(x, part)
+            if (key := (x.start, x.stop, part.start, part.stop)) not in self._known:
+                self._known[key] = evaluate(x, part)
+            return self._known[key].clone()
+
+        return remember, error
+
+
+class Evidence:
+    """Rows are (point, mean value, count). The factor is pinned to `pool`, which may be empty."""
+
+    def __init__(self, kernel: Kernel | None, noise: float, pool: Tensor) -> None:
+        self.kernel, self.noise, self.pool = kernel, noise, pool
+        self._unit_noise, keys = self.noise / pool.new_ones(1), row_keys(pool)
+        self._in_pool = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
+        self._replace(pool.new_empty(0, pool.shape[1] + 2), [])
+        self._kernel_then = snapshot(kernel)
+        self._covariance: Covariance | None = None
+        self.factor()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The factor holds closures, so a copy builds its own."""
+        return {**vars(self), "_factor": None, "_covariance": None}
+
+    def _replace(self, rows: Tensor, blocks: list[int]) -> None:
+        self._rows, self._blocks = rows, blocks  # the sizes in which the rows entered the factor
+        self._distinct = set(row_keys(self.points))
+        self.count = round(rows[:, -1].sum().item())
+        self._factor: Factor | None = None
+        self._gain = 0.0
+
+    @property
+    def points(self) -> Tensor:
+        return self._rows[:, :-2]
+
+    @property
+    def values(self) -> Tensor:
+        return self._rows[:, -2]
+
+    @property
+    def noises(self) -> Tensor:
+        return self.noise / self._rows[:, -1]
+
+    @property
+    def gain(self) -> float:
+        self.factor()
+        return self._gain
+
+    def pool_indices(self, points: Tensor) -> Tensor | None:
+        """None unless every point is in the pool."""
+        found = [self._in_pool.get(key, -1) for key in row_keys(points)]
+        return None if -1 in found else torch.tensor(found, dtype=torch.long, device=points.device)
+
+    def extend(self, factor: Factor, points: Tensor, noise: Tensor) -> float:
+        return self._extend(factor, points, noise, row_keys(points))
+
+    def _extend(self, factor: Factor, points: Tensor, noise: Tensor, keys: list[bytes]) -> float:
+        found = [self._in_pool.get(key, -1) for key in keys]
+        if -1 in found:
+            return factor.add(points, noise).sum().item()
+        if len(found) == 1:
+            return factor.add_candidate(found[0], noise.item())
+        indices = torch.tensor(found, dtype=torch.long, device=points.device)
+        return factor.add_from_pool(indices, noise).sum().item()
+
+    def _room(self) -> int:
+        return len(self._distinct) * 3 // 2 + 32
+
+    def merge(self) -> None:
+        rows = _merged(self._rows)
+        self._replace(rows, [len(rows)])
+
+    def factor(self) -> Factor:
+        if has_changed(self.kernel, self._kernel_then):
+            self.merge()
+            self._covariance = None
+        if self._factor is None:
+            if self._covariance is None:
+                like = self.pool if len(self.pool) else self._rows.new_zeros(1, self.pool.shape[1])
+                found = as_scalar_covariance(self.kernel, like)
+                self._covariance = found if isinstance(found, Features) else _Remembering(found)
+            factor = make_factor(self._covariance, self.pool, capacity=self._room())
+            blocks = self._rows.split(self._blocks) if self._blocks else ()
+            gains = [self.extend(factor, rows[:, :-2], self.noise / rows[:, -1]) for rows in blocks]
+            self._factor, self._gain = factor, sum(gains, 0.0)
+            self._kernel_then = snapshot(self.kernel)
+            self._warn_if_unresolved(factor)
+        return self._factor
+
+    def add(self, points: Tensor, values: Tensor) -> None:
+        """If this raises, nothing has changed."""
+        # A change of kernel is left for the next query to notice, which rebuilds all anyway.
+        factor = self.factor() if self._factor is None else self._factor
+        count, noise, warned = points.shape[0], self._unit_noise, factor.unresolved
+        new = torch.cat([points, values.unsqueeze(1), points.new_ones(count, 1)], 1)
+        if count > 1:
+            new = _merged(new)
+            points, noise = new[:, :-2], self.noise / new[:, -1]
+        keys = row_keys(points)
+        self._gain += self._extend(factor, points, noise, keys)
+        self._rows = torch.cat([self._rows, new])
+        self._blocks.append(new.shape[0])
+        self._distinct.update(keys)
+        self.count += count
+        if self._rows.shape[0] >= self._room():
+            self.merge()
+        elif not warned:
+            self._warn_if_unresolved(factor)
+
+    def _warn_if_unresolved(self, factor: Factor) -> None:
+        if factor.unresolved:
+            warn_unresolved(self._unit_noise)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The blocks let a resumed agent repeat the same arithmetic, and so break ties alike."""
+        return {
+            "rows": self._rows.clone(),
+            "blocks": list(self._blocks),
+            "kernel": [tensor.clone() for tensor in self._kernel_then],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        rows, blocks = state["rows"].to(self._rows, copy=True), list(state["blocks"])
+        if rows.shape != (sum(blocks), self._rows.shape[1]):
+            raise ValueError(f"its measurements have shape {tuple(rows.shape)}")
+        self._replace(rows, blocks)
+        self._covariance = None
+        self._kernel_then = [tensor.clone() for tensor in state["kernel"]]
+
+
+def _merged(rows: Tensor) -> Tensor:
+    if len(rows) < 2:
+        return rows
+    slots: dict[bytes, int] = {}
+    slot = torch.tensor([slots.setdefault(key, len(slots)) for key in row_keys(rows[:, :-2])])
+    # On the CPU, where the order of the sums is fixed.
+    plain, merged = rows.cpu(), torch.zeros(len(slots), rows.shape[1], dtype=rows.dtype)
+    merged[slot, :-2] = plain[:, :-2]
+    merged[:, -1].index_add_(0, slot, plain[:, -1])
+    merged[:, -2].index_add_(0, slot, plain[:, -2] * plain[:, -1] / merged[slot, -1])
+    return merged.to(rows.device)

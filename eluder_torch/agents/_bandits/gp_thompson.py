@@ -1,0 +1,112 @@
+"""GP Thompson sampling."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..._covariance.forms import Features
+from ..._covariance.kernel_watch import has_changed, snapshot
+from ..._covariance.recognise import Kernel
+from ..._domain.box import Box
+from ..._posterior.factor import Factor
+from ..._posterior.make_factor import make_factor
+from ..._util.checks import TensorLike
+from ..._util.memory import require_memory
+from .ask_and_tell import Offer
+from .bandit import Bandit
+from .schedules import Schedule
+
+_BOX_SAMPLE, _NEAR_BEST = 384, 128
+
+
+class GPThompson(Bandit):
+    """Choose the maximum of a draw from the posterior, with a new draw for each point asked for.
+
+    The draw is exact and joint over the arms. On a box it is over about 500 new points a round,
+    some of them near the best so far.
+
+    Args:
+        domain: As for `GPUCB`, as are all the others but `beta`.
+        beta: The draw's deviation is multiplied by √β, so 1 is the posterior itself. "igp" is the
+            frequentist form: `GPUCB`'s, with δ/2.
+
+    Examples:
+        >>> env = et.envs.GPBandit(50)
+        >>> agent = et.agents.GPThompson(env.arms, kernel=et.kernels.RBF(0.2), noise=0.01)
+        >>> bool(et.run(agent, env, episodes=60).regret[-10:].mean() < 0.1)
+        True
+    """
+
+    _NAME = "GP Thompson sampling"
+
+    def __init__(
+        self,
+        domain: TensorLike | Box,
+        *,
+        kernel: Kernel | None,
+        noise: float,
+        beta: float | Literal["igp"] = 1.0,
+        delta: float = 0.05,
+        norm_bound: float | None = None,
+        noise_std: float | None = None,
+        confidence_scale: float = 1.0,
+        context_dim: int = 0,
+        prior_mean: float = 0.0,
+        refit_every: int | None = None,
+        seed: int = 0,
+    ) -> None:
+        schedule = Schedule(beta, ("igp",), noise, delta, norm_bound, noise_std, confidence_scale)
+        schedule.delta /= 2
+        super().__init__(
+            domain, kernel, noise, schedule, context_dim, prior_mean, refit_every, seed
+        )
+        self._prior: tuple[list[Tensor], Tensor] | None = None
+
+    def _band(self, offer: Offer) -> float:
+        return self._schedule.radius(1, 1, self._evidence.gain)
+
+    def _normal(self, *shape: int) -> Tensor:
+        return torch.from_numpy(self._rng.standard_normal(shape)).to(self._like)
+
+    def _choose(self, count: int, offer: Offer) -> Tensor:
+        evidence = self._evidence
+        factor = evidence.factor()
+        rows = self._box_rows(offer.context) if offer.rows is None else offer.rows
+        explicit = isinstance(factor.covariance, Features)
+        told = evidence.pool_indices(evidence.points) if offer.pinned and not explicit else None
+        if told is None:
+            root = _root(factor, rows)
+            deviations = root @ self._normal(root.shape[1], count)
+        else:
+            # Matheron's rule corrects a draw from the prior, whose root is computed only once.
+            if self._prior is None or has_changed(self.kernel, self._prior[0]):
+                empty = make_factor(factor.covariance, rows[:0])
+                self._prior = snapshot(self.kernel), _root(empty, rows)
+            prior = self._prior[1] @ self._normal(len(rows), count)
+            noise = evidence.noises.sqrt()[:, None] * self._normal(len(told), count)
+            deviations = prior - factor.mean(prior[told] + noise, None)
+        mean = self._mean(factor, None if offer.pinned else rows)
+        return rows[(mean[:, None] + self._band(offer) * deviations).argmax(0)]
+
+    def _box_rows(self, context: Tensor) -> Tensor:
+        box, rows = self._box, self._box_sample(_BOX_SAMPLE, context)
+        assert box is not None
+        if len(self):
+            # Towards other feasible points, which keeps linear constraints; at every scale.
+            best = rows[self._mean(self._evidence.factor(), rows).argmax()]
+            others = rows[torch.from_numpy(self._rng.integers(len(rows), size=_NEAR_BEST))]
+            shares = torch.from_numpy(self._rng.uniform(math.log(0.005), 0, (_NEAR_BEST, 1))).exp()
+            near = torch.lerp(best, others, shares.to(rows))
+            near[:, list(box.levels)] = best[list(box.levels)]
+            rows = torch.cat([rows, near[box.contains(near[:, : box.dim])]])
+        rows[:, : box.dim] = rows[:, : box.dim].to(self._dtype)
+        return rows
+
+
+def _root(factor: Factor, rows: Tensor) -> Tensor:
+    if not isinstance(factor.covariance, Features):
+        what = f"A joint draw on {len(rows):,} arms"
+        require_memory(4 * len(rows) ** 2, rows.device, what, "Offer fewer, with ask(arms=...).")
+    return factor.root(rows)

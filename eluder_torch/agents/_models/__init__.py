@@ -1,0 +1,1 @@
+"""Posteriors over an environment's dynamics and reward."""

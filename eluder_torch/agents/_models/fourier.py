@@ -1,0 +1,172 @@
+"""GP regression through random Fourier features, with hyperparameters by marginal likelihood."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._covariance.forms import Stationary
+from ..._covariance.profiles import MATERN
+from ..._covariance.recognise import Kernel, as_scalar_covariance
+from .._episodic import stored_like
+from .regression import Regression
+
+_MOST_FITTED = 1000  # rows on which hyperparameters are compared
+_MOST_SEPARATE = 32  # inputs; more than this share one lengthscale
+_STRETCHES = (0.25, 0.5, 1.0, 2.0)
+_WORTH = 6.0  # twice the log likelihood ratio
+
+
+class Limits(NamedTuple):
+    """The least deviation of the noise, and the greatest of the prior, as multiples of the data's.
+
+    Left free, the likelihood fits exact data with a huge variance, and extrapolates wildly.
+    """
+
+    noise: float
+    signal: float
+
+
+def draw_frequencies(
+    kernel: Kernel | None, inputs: int, count: int, rng: np.random.Generator
+) -> Tensor:
+    """From the kernel's spectral density: Gaussian for RBF, and Student's for Matérn.
+
+    None is the sum of an RBF kernel and of one Matérn 3/2 kernel for each input, all of
+    lengthscale 1. Costs are often sums over inputs, and such a sum is learned from far less data.
+    """
+    normal = torch.from_numpy(rng.standard_normal((inputs, count)))
+    if kernel is None:
+        number = torch.arange(count)
+        own_input = number % inputs == torch.arange(inputs)[:, None]
+        return torch.where(
+            number < count * 2 // 3, normal, MATERN[1.5].frequencies(normal, rng) * own_input
+        )
+    covariance = as_scalar_covariance(kernel, normal.new_zeros(1, inputs))
+    if not isinstance(covariance, Stationary):
+        raise TypeError(
+            f"kernel is a {type(kernel).__name__}, which has no Fourier features here. Pass an "
+            "RBF or a Matérn kernel, or None."
+        )
+    rates = normal.new_zeros(inputs)
+    active = slice(None) if covariance.dims is None else covariance.dims.reshape(-1)
+    rates[active] = covariance.inverse_lengthscale.reshape(-1)
+    return rates[:, None] * covariance.profile.frequencies(normal, rng)
+
+
+class FourierRegression:
+    """Several outputs with the same lengthscales, and a variance and a noise each.
+
+    With u = x − centres, the features are √(2/count)·cos(u·frequencies + phases), and u·slopes.
+    `offsets` and `scales` are the outputs' prior means and deviations.
+    """
+
+    _FIELDS = ("centres", "slopes", "frequencies", "phases", "offsets", "scales")
+
+    def __init__(
+        self, centres: Tensor, slopes: Tensor, frequencies: Tensor, phases: Tensor, scales: Tensor
+    ) -> None:
+        self.centres, self.slopes, self.frequencies = centres, slopes, frequencies
+        self.phases, self.scales, self.offsets = phases, scales, torch.zeros_like(scales)
+        self.weights = self._prior(torch.full_like(scales, 1e-3))
+
+    def _prior(self, noise: Tensor) -> Regression:
+        return Regression(len(self.phases) + len(self.slopes), len(self.scales), noise)
+
+    def features(self, x: Tensor) -> Tensor:
+        centred = x - self.centres
+        waves = torch.addmm(self.phases, centred, self.frequencies).cos_()
+        return torch.cat([waves.mul_(math.sqrt(2 / len(self.phases))), centred * self.slopes], 1)
+
+    def fitted(
+        self, x: Tensor, y: Tensor, limits: Limits, shares: Tensor, *, stretch: bool
+    ) -> "FourierRegression":
+        """A copy that has learned the data, at the best noise and, if `stretch`, lengthscales."""
+        some, varied = slice(None, None, math.ceil(len(x) / _MOST_FITTED)), y.amax(0) > y.amin(0)
+        best = copy.copy(self)
+        best.offsets = y.mean(0)
+
+        def evidence(stretches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            best.frequencies = self.frequencies / stretches[:, None]
+            return _evidence(best.features(x[some]), (y - best.offsets)[some], shares, limits)
+
+        stretches = torch.ones_like(self.slopes)
+        if stretch and varied.any():
+            stretches = _search(lambda s: evidence(s)[0][varied].sum().item(), stretches)
+        _, noise, variances = evidence(stretches)
+        # An output that never varied keeps its prior spread, so that it is still explored.
+        known = varied & (variances > 1e-290)
+        best.scales = torch.where(known, variances.sqrt(), self.scales)
+        best.weights = best._prior(torch.where(known, noise, shares[0]))
+        best.add(x, y)
+        return best
+
+    def add(self, x: Tensor, y: Tensor) -> None:
+        scaled = (y - self.offsets) / self.scales.where(self.scales > 0, 1.0)
+        for rows, values in zip(x.split(4096), scaled.split(4096), strict=True):
+            self.weights.add(self.features(rows), values)
+
+    def function(self, weights: Tensor) -> Callable[[Tensor], Tensor]:
+        """A planner spends its time in these cosines, and float32 is far finer than the noise."""
+        count, scaled = len(self.phases), weights.T * self.scales
+        amplitudes = (scaled[:count] * math.sqrt(2 / count)).float()
+        frequencies, phases = self.frequencies.float(), self.phases.float()
+        linear = self.slopes[:, None] * scaled[count:]
+
+        def evaluate(x: Tensor) -> Tensor:
+            centred = x - self.centres
+            waves = torch.addmm(phases, centred.float(), frequencies).cos_() @ amplitudes
+            return torch.addmm(self.offsets, centred, linear).add_(waves)
+
+        return evaluate
+
+    def deviation(self, x: Tensor) -> Tensor:
+        return self.weights.deviation(self.features(x)) * self.scales
+
+    def state_dict(self) -> dict[str, Any]:
+        fields = {name: getattr(self, name).clone() for name in self._FIELDS}
+        return {**fields, "weights": self.weights.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self._FIELDS:
+            setattr(self, name, torch.from_numpy(stored_like(state[name], getattr(self, name))))
+        self.weights.load_state_dict(state["weights"])
+
+
+def _evidence(
+    features: Tensor, targets: Tensor, shares: Tensor, limits: Limits
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each output: −2·log likelihood, up to a constant, and the best noise and variance."""
+    shares = shares.clamp_min((limits.noise / limits.signal) ** 2) if shares[1:].any() else shares
+    vectors, singular, _ = torch.linalg.svd(features, full_matrices=False)
+    count, noise, along = len(targets), shares[:, None], vectors.T @ targets
+    outside, spread = (targets - vectors @ along).square().sum(0), targets.square().mean(0)
+    squares = (1 / (singular.square() + noise)) @ along.square() + outside / noise
+    variances = (squares / count).maximum(limits.noise**2 * spread / noise)
+    variances = variances.minimum(limits.signal**2 * spread) + 1e-300
+    volume = (singular.square() / noise).log1p().sum(1, True) + count * noise.log()
+    losses, best = (count * variances.log() + squares / variances + volume).min(0)
+    return losses, shares[best], variances.gather(0, best[None])[0]
+
+
+def _search(loss: Callable[[Tensor], float], ones: Tensor) -> Tensor:
+    """The best common stretch, and then each input's own, doubled or halved while that helps."""
+    least, common = min((loss(ones * stretch), stretch) for stretch in _STRETCHES)
+    best = ones * common
+    for column in range(len(ones) if len(ones) <= _MOST_SEPARATE else 0):
+        for factor in (2.0, 0.5):
+            start = least
+            for _ in range(3):
+                trial = best.clone()
+                trial[column] *= factor
+                # A change must earn its place, or a few points would rule an input out.
+                if (found := loss(trial)) > least - _WORTH:
+                    break
+                least, best = found, trial
+            if least < start:
+                break
+    return best

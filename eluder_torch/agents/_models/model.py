@@ -1,0 +1,57 @@
+"""The two halves of a model-based agent."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from ..._rollout.agent import Env, Policy
+from .._episodic import Transitions
+from .._spaces import Spaces, horizon_of
+
+
+class Model(ABC):
+    """A posterior over environments. Subclass it to give `PSRL` your own.
+
+    Args:
+        env: Only its spaces are kept.
+    """
+
+    def __init__(self, env: Env) -> None:
+        self._spaces = Spaces(env)
+
+    @abstractmethod
+    def update(self, steps: Transitions) -> None:
+        """Condition on an episode's steps."""
+
+    @abstractmethod
+    def sample(self, rng: np.random.Generator) -> Any:
+        """Draw one environment, in the form that the planner takes, and change nothing else."""
+
+    def metrics(self) -> dict[str, float]:
+        """Numbers to record after each episode."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that was learned, as tensors and plain values. Checkpoints need it."""
+        raise NotImplementedError(f"{type(self).__name__} has no state_dict. Define it.")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a `state_dict`."""
+        raise NotImplementedError(f"{type(self).__name__} has no load_state_dict. Define it.")
+
+
+class Planner(ABC):
+    """Finds a policy for a known environment. Subclass it to give `PSRL` your own.
+
+    Args:
+        env: Only its spaces and its time limit are kept.
+        horizon: The length of an episode; by default, that limit.
+    """
+
+    def __init__(self, env: Env, *, horizon: int | None = None) -> None:
+        self._spaces, self.horizon = Spaces(env), horizon_of(env, horizon)
+
+    @abstractmethod
+    def plan(self, system: Any, rng: np.random.Generator) -> Policy:
+        """A function from (step, states) to actions, with one row each as in `Transitions`."""

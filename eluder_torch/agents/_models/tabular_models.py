@@ -1,0 +1,150 @@
+"""Exact posteriors over finite MDPs."""
+
+from typing import Any
+
+import numpy as np
+
+from ..._rollout.agent import Array, Env
+from ..._rollout.tables import as_array, as_distributions
+from ..._util.checks import TensorLike, as_number, as_scale
+from .._episodic import Transitions
+from .counts import Counts, table_shape
+from .model import Model
+
+# The normal-gamma prior: a mean worth 1% of an observation, and noise near a tenth of the scale.
+_MEAN_WEIGHT, _SHAPE, _RATE = 0.01, 1.0, 0.01
+_LEAST_CONCENTRATION = 1e-3
+
+
+class CountingModel(Model):
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._shape = table_shape(self._spaces, type(self).__name__, "Use the gp form.")
+        self._counts = Counts(*self._shape)
+
+    def update(self, steps: Transitions) -> None:
+        before = self._counts.add(steps)
+        self._counts.width = float(np.add.reduce((1 + before) ** -0.5)) / len(before)
+
+    def metrics(self) -> dict[str, float]:
+        return self._counts.metrics()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._counts.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._counts.load_state_dict(state)
+
+
+class TabularModel(CountingModel):
+    """A Dirichlet over each pair's outcomes, termination among them, and a normal-gamma reward.
+
+    A sample is a pair (transitions, rewards), for `DynamicProgramming`.
+
+    Args:
+        env: An environment with discrete spaces.
+        concentration: The Dirichlet's total mass, spread evenly over the outcomes.
+        reward_scale: The prior spread of a mean reward around 0.
+        reward_noise: The variance of the rewards' noise, if it is known. By default it is learned.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        *,
+        concentration: float = 1.0,
+        reward_scale: float = 1.0,
+        reward_noise: float | None = None,
+    ) -> None:
+        super().__init__(env)
+        if as_number(concentration, "concentration") < _LEAST_CONCENTRATION:
+            raise ValueError(f"concentration is {concentration:g}. Pass 0.001 or more.")
+        self._prior = float(concentration) / (self._shape[0] + 1)
+        self._may_underflow = concentration < 0.1  # from there on the chance is about 1e-28
+        self._variance = as_scale(reward_scale, "reward_scale") ** 2
+        self._noise = None if reward_noise is None else as_scale(reward_noise, "reward_noise")
+
+    def sample(self, rng: np.random.Generator) -> tuple[Array, Array]:
+        counts = self._counts
+        masses = counts.outcomes + self._prior
+        # One call serves the noise too, since a call costs more than its draws.
+        shapes = _SHAPE + counts.visits / 2 if self._noise is None else ()
+        gammas = rng.standard_gamma(np.concatenate([masses, shapes], None))
+        weights, precisions = gammas[: masses.size].reshape(masses.shape), gammas[masses.size :]
+        totals = weights.sum(-1, keepdims=True)
+        # A Dirichlet is independent of its total, so redrawing rows that underflow is exact.
+        while self._may_underflow and totals.min() < 1e-280:
+            lost = totals[..., 0] < 1e-280
+            weights[lost] = rng.standard_gamma(masses[lost])
+            totals = weights.sum(-1, keepdims=True)
+
+        noise: Any = self._noise
+        weight = counts.visits + (_MEAN_WEIGHT if noise is None else noise / self._variance)
+        mean = counts.reward_sums / weight
+        if noise is None:
+            scatter = np.maximum(counts.reward_squares - mean * counts.reward_sums, 0)
+            rate = _RATE * self._variance + scatter / 2
+            noise = rate / precisions.reshape(self._shape)
+        rewards = mean + np.sqrt(noise / weight) * rng.standard_normal(self._shape)
+        return weights[..., :-1] / totals, rewards
+
+
+def as_finite_class(
+    transitions: TensorLike, rewards: TensorLike, shape: tuple[int, int]
+) -> tuple[Array, Array]:
+    """Stacks of candidates. The transitions gain a last outcome, termination."""
+    moves, pay = (
+        as_distributions(transitions, "transitions", may_end=True),
+        as_array(rewards, "rewards"),
+    )
+    if (
+        moves.shape[1:] != (*shape, shape[0])
+        or pay.shape[1:] != shape
+        or not (len(moves) and len(pay))
+    ):
+        raise ValueError(
+            f"transitions has shape {moves.shape} and rewards {pay.shape}. Pass stacks of at least "
+            f"one candidate, shaped (M, {shape[0]}, {shape[1]}, {shape[0]}) and "
+            f"(L, {shape[0]}, {shape[1]})."
+        )
+    ends = 1 - moves.sum(-1, keepdims=True)
+    return np.concatenate([moves, np.where(ends > 1e-12, ends, 0.0)], -1), pay
+
+
+def reward_losses(counts: Counts, rewards: Array) -> Array:
+    """Each candidate's squared error on the data, less a term that all share."""
+    means = counts.reward_sums / np.maximum(counts.visits, 1)
+    return (counts.visits * (rewards - means) ** 2).sum((1, 2))  # type: ignore[no-any-return]
+
+
+class FiniteModel(CountingModel):
+    """The exact posterior when transitions and rewards are each uniform over a list of candidates.
+
+    A sample is a pair (transitions, rewards), for `DynamicProgramming`.
+
+    Args:
+        env: An environment with discrete spaces.
+        transitions: Candidates, shape (M, states, actions, states).
+        rewards: Candidates for the mean rewards, shape (L, states, actions).
+        reward_noise: The variance of the rewards' Gaussian noise.
+    """
+
+    def __init__(
+        self, env: Env, transitions: TensorLike, rewards: TensorLike, *, reward_noise: float
+    ) -> None:
+        super().__init__(env)
+        self._moves, self._pay = as_finite_class(transitions, rewards, self._shape)
+        self._noise = as_scale(reward_noise, "reward_noise")
+
+    def sample(self, rng: np.random.Generator) -> tuple[Array, Array]:
+        seen = self._counts.outcomes > 0
+        with np.errstate(divide="ignore"):
+            moves = np.log(self._moves[:, seen]) @ self._counts.outcomes[seen]
+        if moves.max() == -np.inf:
+            raise ValueError(
+                "Every candidate in transitions gives chance 0 to a step that was seen, so the "
+                "truth is not among them. Add candidates, or use TabularModel."
+            )
+        pay = -reward_losses(self._counts, self._pay) / (2 * self._noise)
+        move, reward = (int((logs + rng.gumbel(size=len(logs))).argmax()) for logs in (moves, pay))
+        return self._moves[move, ..., :-1], self._pay[reward]

@@ -1,0 +1,1 @@
+"""Agents that act on the most hopeful model that fits their data."""

@@ -1,0 +1,163 @@
+"""UCRL-Eluder."""
+
+from typing import Any
+
+from ..._covariance.recognise import Kernel
+from ..._rollout.agent import Env, Policy
+from ..._util.checks import TensorLike
+from .._episodic import EpisodicAgent, Transitions
+from .._models.gp_model import GaussianProcessModel
+from .._models.linear_models import LinearQuadraticModel
+from .._optimism import scale_label
+from .._planners import CrossEntropy
+from .confidence_sets import ContinuousOptimism, FiniteOptimism, Optimism, TabularOptimism
+
+
+class UCRLEluder(EpisodicAgent):
+    """Osband's Algorithm 2: follow the best policy of the most hopeful plausible environment.
+
+    Build one with `finite` (exact), `tabular` (a relaxation), `linear` or `gp` (heuristics). All
+    take these arguments:
+
+    - `delta`: the chance that the confidence sets ever miss the truth, at scale 1.
+    - `confidence_scale`: multiplies the sets' radii. 1 is the theory, which explores for a very
+      long time; any other value gives up its guarantee.
+    - `horizon`: the length of an episode; by default, the environment's limit.
+    - `seed`: seeds the agent's own generator.
+
+    Examples:
+        >>> et.agents.UCRLEluder.tabular(et.envs.RiverSwim(), confidence_scale=0.01)
+        <UCRL-Eluder (tabular: relaxation, confidence_scale=0.01)>
+    """
+
+    def __init__(self, _optimism: Optimism, _seed: int = 0) -> None:
+        if not isinstance(_optimism, Optimism):
+            raise TypeError("Build a UCRLEluder with .finite, .tabular, .linear or .gp.")
+        super().__init__(_optimism.planner._spaces, _optimism.planner.horizon, _seed)
+        self._optimism = _optimism
+
+    @classmethod
+    def finite(
+        cls,
+        env: Env,
+        transitions: TensorLike,
+        rewards: TensorLike,
+        *,
+        reward_noise: float,
+        delta: float = 0.05,
+        confidence_scale: float = 1.0,
+        horizon: int | None = None,
+        seed: int = 0,
+    ) -> "UCRLEluder":
+        """The paper's algorithm exactly, by trying each pair of candidates in the two sets.
+
+        `transitions` and `rewards` are as for `FiniteModel`. `reward_noise` is σ² for
+        σ-sub-Gaussian noise.
+        """
+        sets = FiniteOptimism(
+            env, transitions, rewards, reward_noise, horizon, delta, confidence_scale
+        )
+        return cls(sets, seed)
+
+    @classmethod
+    def tabular(
+        cls,
+        env: Env,
+        *,
+        reward_range: tuple[float, float] = (0.0, 1.0),
+        reward_noise: float | None = None,
+        delta: float = 0.05,
+        confidence_scale: float = 1.0,
+        horizon: int | None = None,
+        seed: int = 0,
+    ) -> "UCRLEluder":
+        """Extended value iteration. Each pair gets the whole of β, which holds the paper's set.
+
+        `reward_range` bounds the mean rewards. `reward_noise` is σ² for σ-sub-Gaussian noise; by
+        default, that of rewards which stay within the range.
+        """
+        sets = TabularOptimism(env, reward_range, reward_noise, horizon, delta, confidence_scale)
+        return cls(sets, seed)
+
+    @classmethod
+    def linear(
+        cls,
+        env: Env,
+        *,
+        noise: float = 0.01,
+        reward_noise: float = 0.01,
+        prior_scale: float = 1.0,
+        state_bound: float | None = None,
+        norm_bound: float = 2.0,
+        delta: float = 0.05,
+        confidence_scale: float = 1.0,
+        horizon: int | None = None,
+        lookahead: int = 5,
+        samples: int = 100,
+        rounds: int = 3,
+        seed: int = 0,
+    ) -> "UCRLEluder":
+        """`CrossEntropy` also chooses where in `LinearQuadraticModel`'s bands each step lands.
+
+        `norm_bound` bounds the norm of each output's weights, in units of the prior's spread.
+        """
+        model = LinearQuadraticModel(
+            env,
+            noise=noise,
+            reward_noise=reward_noise,
+            prior_scale=prior_scale,
+            state_bound=state_bound,
+        )
+        search = CrossEntropy(
+            env, horizon=horizon, lookahead=lookahead, samples=samples, rounds=rounds
+        )
+        return cls(ContinuousOptimism(model, search, norm_bound, delta, confidence_scale), seed)
+
+    @classmethod
+    def gp(
+        cls,
+        env: Env,
+        *,
+        kernel: Kernel | None = None,
+        feature_count: int = 200,
+        noise_share: float | None = None,
+        norm_bound: float = 2.0,
+        delta: float = 0.05,
+        confidence_scale: float = 1.0,
+        horizon: int | None = None,
+        lookahead: int = 30,
+        samples: int = 100,
+        rounds: int = 2,
+        seed: int = 0,
+    ) -> "UCRLEluder":
+        """As `linear`, within the bands of `GaussianProcessModel`."""
+        model = GaussianProcessModel(
+            env, kernel=kernel, feature_count=feature_count, noise_share=noise_share, seed=seed
+        )
+        search = CrossEntropy(
+            env, horizon=horizon, lookahead=lookahead, samples=samples, rounds=rounds
+        )
+        return cls(ContinuousOptimism(model, search, norm_bound, delta, confidence_scale), seed)
+
+    @property
+    def label(self) -> str:
+        sets = self._optimism
+        return f"UCRL-Eluder ({sets.name}: {sets.status}, {scale_label(sets.scale)})"
+
+    def metrics(self) -> dict[str, float]:
+        return self._optimism.metrics()
+
+    def _plan(self, first_state: Any) -> Policy:
+        return self._optimism.plan(first_state, self._episodes + 1, self._rng)
+
+    def _learn(self, steps: Transitions) -> None:
+        self._optimism.update(steps)
+
+    def _identity(self) -> list[Any]:
+        return ["UCRL-Eluder", self._optimism.name]
+
+    def _knowledge(self) -> dict[str, Any]:
+        return self._optimism.state_dict()
+
+    def _load_knowledge(self, state: dict[str, Any]) -> None:
+        self._optimism.load_state_dict(state)

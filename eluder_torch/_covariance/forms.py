@@ -33,6 +33,7 @@ class Covariance(ABC):
     outputs = 1
     known_psd = True  # positive semi-definite by construction, so never checked
     explicit = False  # whether it is the inner product of the rows that `embed` returns
+    foreign = False  # whether evaluating it runs a user's or GPyTorch's own code
 
     @property
     @abstractmethod
@@ -176,6 +177,7 @@ class General(Covariance):
     known_psd: bool
     rate: float = 0.0  # see `scaling_rate`
     reach: float = 0.0  # the largest |x|·rate among the points evaluated so far
+    foreign = True
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

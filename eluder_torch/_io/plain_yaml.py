@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-FORMAT_VERSION = 1
+from .states import FORMAT_VERSION as FORMAT_VERSION
+from .states import require_version
 
 
 class _Loader(yaml.BaseLoader):
@@ -37,12 +38,7 @@ def load_document(
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{what} is not valid YAML: {' '.join(str(error).split())}") from error
     if isinstance(document, dict):
-        version = document.pop("format_version", str(FORMAT_VERSION))
-        if version != str(FORMAT_VERSION):
-            raise ValueError(
-                f"{what} has format_version {version}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade eluder-torch."
-            )
+        require_version(document.pop("format_version", FORMAT_VERSION), what)
     return fields(document, what, required, optional)
 
 

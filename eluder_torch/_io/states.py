@@ -6,6 +6,15 @@ from typing import Any
 FORMAT_VERSION = 1
 
 
+def require_version(found: object, what: str) -> None:
+    """Refuse a stored format that this release cannot read. YAML gives the version as text."""
+    if found not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        raise ValueError(
+            f"{what} has format_version {found}, and this release reads {FORMAT_VERSION}. "
+            "Upgrade eluder-torch."
+        )
+
+
 def stamped(identity: list[Any], **fields: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "identity": identity, **fields}
 
@@ -13,11 +22,7 @@ def stamped(identity: list[Any], **fields: Any) -> dict[str, Any]:
 def require_stamp(state: Any, identity: list[Any]) -> None:
     if not isinstance(state, dict) or not {"format_version", "identity"} <= state.keys():
         raise ValueError(f"state is {reprlib.repr(state)}. Pass what state_dict returned.")
-    if state["format_version"] != FORMAT_VERSION:
-        raise ValueError(
-            f"state has format_version {state['format_version']}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade eluder-torch."
-        )
+    require_version(state["format_version"], "state")
     if state["identity"] != identity:
         raise ValueError(
             f"state was saved by {state['identity']}, but this is {identity}. Build it with the "

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._io.states import FORMAT_VERSION, require_version
 from .._posterior.square_root import RunningRoots
 from .._util.checks import (
     TensorLike,
@@ -24,7 +25,6 @@ from .._util.modes import detached, eager
 Form = Literal["gain", "elliptical"]
 Memory = Literal["episodic", "lifelong", "shared"]
 
-_FORMAT_VERSION = 1
 _LARGEST_ENTRY = 1e12  # of features/√noise; beyond it rounding would count as novelty
 
 
@@ -51,7 +51,7 @@ class ExplorationBonus(nn.Module):
         [1.0, 0.5, 1.0]
     """
 
-    _version = _FORMAT_VERSION
+    _version = FORMAT_VERSION
 
     @detached
     def __init__(
@@ -222,7 +222,7 @@ class ExplorationBonus(nn.Module):
 
     def _settings(self) -> dict[str, Tensor]:
         return {
-            "format_version": torch.tensor(_FORMAT_VERSION),
+            "format_version": torch.tensor(FORMAT_VERSION),
             "noise": torch.tensor(self.noise, dtype=torch.float64),
             "elliptical": torch.tensor(self.form == "elliptical"),
         }
@@ -248,11 +248,7 @@ class ExplorationBonus(nn.Module):
     ) -> None:
         names = [*self._settings(), "base", "left", "right", "totals"]
         saved = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
-        if (version := int(saved.get("format_version", _FORMAT_VERSION))) != _FORMAT_VERSION:
-            raise ValueError(
-                f"The saved bonus has format_version {version}, and this release reads "
-                f"{_FORMAT_VERSION}. Upgrade eluder-torch."
-            )
+        require_version(int(saved.get("format_version", FORMAT_VERSION)), "The saved bonus")
         rest = {key: v for key, v in state_dict.items() if key[len(prefix) :] not in names}
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs

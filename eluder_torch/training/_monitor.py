@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from .._io.states import FORMAT_VERSION, require_version
 from .._neural.batches import (
     Batches,
     Forward,
@@ -33,7 +34,6 @@ from ._monitor_figure import draw_history
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORMAT_VERSION = 1
 _FIGURES = ("lower", "upper", "information_gain", "effective_dimension")
 
 
@@ -118,14 +118,10 @@ class EluderMonitor(Callback):
         return f"EluderMonitor{(self.names, *scale)!r}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"format_version": _FORMAT_VERSION, "history": [dict(r) for r in self.history]}
+        return {"format_version": FORMAT_VERSION, "history": [dict(r) for r in self.history]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if (version := state_dict.get("format_version")) != _FORMAT_VERSION:
-            raise ValueError(
-                f"The saved monitor has format_version {version!r}, and this release reads "
-                f"{_FORMAT_VERSION}. Upgrade eluder-torch."
-            )
+        require_version(state_dict.get("format_version"), "The saved monitor")
         self.history = [dict(record) for record in state_dict["history"]]
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> "Figure":

@@ -38,18 +38,28 @@ def _is_ours(thing):
     return getattr(thing, "__module__", "").startswith("eluder_torch")
 
 
-def _class_entries(kind):
-    ours = [base for base in kind.__mro__ if _is_ours(base)]
-    if any("__init__" in vars(base) for base in ours) and kind.__name__ not in RESULTS:
-        yield "", _parameters(kind.__init__)
-    else:
-        yield "", []
-    names = {name for base in ours for name in vars(base) if not name.startswith("_")}
+def our_bases(kind):
+    return [base for base in kind.__mro__ if _is_ours(base)]
+
+
+def has_public_constructor(kind):
+    defined = any("__init__" in vars(base) for base in our_bases(kind))
+    return defined and kind.__name__ not in RESULTS
+
+
+def attributes(kind):
+    """The names of a class's public methods, properties and fields."""
+    names = {name for base in our_bases(kind) for name in vars(base)}
     if dataclasses.is_dataclass(kind):
-        names |= {f.name for f in dataclasses.fields(kind) if not f.name.startswith("_")}
+        names |= {field.name for field in dataclasses.fields(kind)}
     # Hooks that torch or Lightning call are theirs to define.
     foreign = {name for base in kind.__mro__ if not _is_ours(base) for name in vars(base)}
-    for name in sorted(names - (foreign - {"forward"})):
+    return sorted(name for name in names - (foreign - {"forward"}) if not name.startswith("_"))
+
+
+def _class_entries(kind):
+    yield "", _parameters(kind.__init__) if has_public_constructor(kind) else []
+    for name in attributes(kind):
         value = getattr(kind, name, None)
         yield f".{name}", _parameters(value) if inspect.isroutine(value) else []
 

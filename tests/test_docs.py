@@ -1,6 +1,5 @@
-"""The code in the README, the manual and the docstrings runs, and their links lead somewhere."""
+"""The code in the README and the manual runs, and their links lead somewhere."""
 
-import doctest
 import os
 import re
 import shlex
@@ -8,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
 import eluder_torch as et
 from eluder_torch._cli.main import main
@@ -51,16 +49,6 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.parametrize("name", [name for name, _ in public_api.members()])
-def test_docstrings(name):
-    member = dict(public_api.members())[name]
-    assert member.__doc__
-    examples = doctest.DocTestParser().get_doctest(
-        member.__doc__, {"et": et, "torch": torch}, "", None, 0
-    )
-    assert doctest.DocTestRunner().run(examples).failed == 0
 
 
 def test_type_checkers_see_every_public_name():

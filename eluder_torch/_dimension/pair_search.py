@@ -20,6 +20,7 @@ _STEPS = 40
 _LIVES = 3  # rounds in a row that a candidate may fail
 _SHARPNESS = 8  # of the soft limit on disagreement
 _MARGIN = 1e-7
+_REDRAWS = 24
 
 
 def random_offsets(
@@ -28,6 +29,25 @@ def random_offsets(
     """Members just inside the ball's surface."""
     normal = torch.randn(count, len(centre), generator=generator, dtype=torch.float64).to(centre)
     return normal * ((1 - _MARGIN) * function_class.radius / function_class._norms(normal))[:, None]
+
+
+def random_pairs(function_class: ParametricClass, x: Tensor, generator: torch.Generator) -> Tensor:
+    """Offsets (2·m, P): for each point, two neighbouring members that differ there if any do.
+
+    A pair that agrees at its point has no gradient to part it. That is common: with one parameter
+    the surface is two members, and a link can be flat. Such pairs are redrawn, at any depth.
+    """
+    centre, inputs = function_class._centre(x), x.repeat_interleave(2, 0)[:, None]
+    offsets = random_offsets(function_class, centre, len(inputs), generator)
+    rows = torch.arange(len(inputs), device=centre.device)
+    for _ in range(_REDRAWS):
+        if len(rows):
+            values = function_class._evaluate(centre + offsets[rows], inputs[rows]).flatten(1)
+            apart = (values[0::2] - values[1::2]).norm(dim=1) > 1e-9 * values[0::2].norm(dim=1)
+            rows = rows[~apart.repeat_interleave(2)]
+            depth = torch.rand(len(rows), 1, generator=generator, dtype=torch.float64).to(centre)
+            offsets[rows] = depth * random_offsets(function_class, centre, len(rows), generator)
+    return offsets
 
 
 def climb(
@@ -76,9 +96,9 @@ class _Population:
         self.pairs = self.centre.new_empty(0, 2, len(self.centre))
         self.picks: list[int] = []
 
-    def random_pairs(self, count: int) -> Tensor:
-        offsets = random_offsets(self.function_class, self.centre, 2 * count, self.generator)
-        return offsets.reshape(count, 2, len(self.centre))
+    def fresh_pairs(self, members: Tensor) -> Tensor:
+        offsets = random_pairs(self.function_class, self.x[members], self.generator)
+        return offsets.reshape(len(members), 2, len(self.centre))
 
     def refill(self) -> bool:
         """Drop the dead and admit waiting candidates. False once none is left."""
@@ -87,7 +107,7 @@ class _Population:
         new, self.waiting = self.waiting[:count], self.waiting[count:]
         self.members = torch.cat([self.members[alive], new])
         self.lives = torch.cat([self.lives[alive], torch.full_like(new, _LIVES)])
-        self.pairs = torch.cat([self.pairs[alive], self.random_pairs(len(new))])
+        self.pairs = torch.cat([self.pairs[alive], self.fresh_pairs(new)])
         return len(self.members) > 0
 
     def measure(self, pairs: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,7 +161,7 @@ def grow_sequence(
             population.lives = torch.where(hopeful, _LIVES, population.lives - 1)
             # A pair that is far off is in a rut, such as a dead unit, so it starts afresh.
             stuck = gaps < 0.25
-            population.pairs[stuck] = population.random_pairs(int(stuck.sum()))
+            population.pairs[stuck] = population.fresh_pairs(population.members[stuck])
             for local in gaps.masked_fill(~hopeful, math.inf).argsort()[: int(hopeful.sum())]:
                 pair, pick = centre + population.pairs[local], int(population.members[local])
                 population.lives[local] = 0

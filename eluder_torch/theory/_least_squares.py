@@ -11,7 +11,7 @@ from .._covariance.recognise import as_scalar_covariance
 from .._dimension.api import largest_norm
 from .._dimension.classes import FiniteClass, RKHSBall
 from .._dimension.geometry import geometry_of
-from .._dimension.pair_search import climb, random_offsets
+from .._dimension.pair_search import climb, random_offsets, random_pairs
 from .._dimension.parametric import (
     GeneralizedLinearClass,
     LinearClass,
@@ -20,6 +20,8 @@ from .._dimension.parametric import (
 )
 from .._dimension.spectrum import Spectrum
 from .._dimension.width import width
+
+_STARTS = 4  # pairs for each point, since one can end on a low peak
 
 
 class Fit(Protocol):
@@ -132,9 +134,10 @@ class ParametricFit:
         def closeness(offsets: Tensor) -> Tensor:
             return -(self._class._on_all(self._centre + offsets, self._x) - y).square().sum((1, 2))
 
-        offsets = random_offsets(self._class, self._centre, 8, self._generator) / 2
-        offsets[0] = 0
-        for rate in (0.2, 1e-2, 5e-4):
+        # From the centre outwards: at one depth, a single parameter would have just two starts.
+        offsets = random_offsets(self._class, self._centre, 12, self._generator)
+        offsets *= torch.linspace(0, 1, len(offsets)).to(offsets)[:, None]
+        for rate in (1.0, 0.2, 1e-2, 5e-4):  # on the surface, most of a step is projected away
             offsets = climb(self._class, offsets, closeness, 150, rate)
         return offsets[closeness(offsets).nan_to_num(-math.inf).argmax()]
 
@@ -142,7 +145,8 @@ class ParametricFit:
         return self._class._on_all((self._centre + self._offset)[None], x)[0]
 
     def widths(self, x: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-        lower = torch.cat([self._reached(part, beta) for part in x.split(64)])
+        parts = x.repeat_interleave(_STARTS, 0).split(64)
+        lower = torch.cat([self._reached(part, beta) for part in parts]).view(-1, _STARTS).amax(1)
         kind = self._class
         if not isinstance(kind, LinearClass | QuadraticClass | GeneralizedLinearClass):
             return lower, torch.full_like(lower, math.inf)
@@ -174,7 +178,7 @@ class ParametricFit:
             excess = torch.nn.functional.softplus((distance + 1e-30).log(), 8)
             return (gap + 1e-30).log() - excess.reshape(-1, 2).sum(1)
 
-        offsets = random_offsets(self._class, self._centre, 2 * len(x), self._generator)
+        offsets = random_pairs(self._class, x, self._generator)
         for rate in (0.25, 0.02):
             offsets = climb(self._class, offsets, objective, 120, rate)
 

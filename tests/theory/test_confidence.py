@@ -76,6 +76,33 @@ def test_nonlinear_classes_against_a_grid(network):
     assert not theory.ConfidenceSet(kind, x, y, beta=99).contains(1.01)  # outside the class
 
 
+LINKS = {"tanh": torch.tanh, "even": torch.square, "half flat": lambda z: (z - 0.3).relu()}
+
+
+class OneWeight(torch.nn.Linear):
+    def __init__(self, link):
+        super().__init__(1, 1, bias=False)
+        self.link = link
+        self.weight.data.zero_()
+
+    def forward(self, x):
+        return self.link(super().forward(x))
+
+
+@pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)
+def test_no_seed_leaves_a_pair_stuck_together(link):
+    """Two members that agree at a point have no gradient apart, and random ones often do."""
+    kind, x = et.NetworkClass(OneWeight(link)), f64([0.5, 1.0, -1.5])
+    grid = torch.linspace(-1, 1, 200_001).double()[:, None]
+    at_one = link(grid[(link(grid * x) - link(0.6 * x)).square().sum(1) <= 0.04])
+    right = (at_one.max() - at_one.min()).item()
+    for seed in range(3):
+        near = theory.ConfidenceSet(kind, x, link(0.6 * x), beta=0.04, seed=seed)
+        assert near.width([1.0] * 8).lower.tolist() == approx([right] * 8, rel=0.02)
+    for seed in range(12):
+        assert et.eluder_dimension(kind, [[1.0]], epsilon=0.5, seed=seed).lower == 1
+
+
 def test_no_data_leaves_the_whole_class():
     for kind in (et.RKHSBall(et.kernels.RBF(1.0)), et.QuadraticClass(), et.LinearClass(outputs=2)):
         near = theory.ConfidenceSet(kind, torch.empty(0, 2), torch.empty(0, kind.outputs), beta=1)

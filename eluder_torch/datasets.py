@@ -20,6 +20,11 @@ class Dataset:
         values: Shape (N,): a label or a measurement.
         columns: The names of the columns of `points`.
         grid_shape: (rows, columns) when the points are a map's cells in row order, else None.
+
+    Examples:
+        >>> terrain = et.datasets.elevation(step=50)
+        >>> terrain.columns, terrain.values.reshape(terrain.grid_shape).shape
+        (('east', 'north'), torch.Size([7, 9]))
     """
 
     points: Tensor
@@ -32,6 +37,14 @@ def digits() -> Dataset:
     """1,797 handwritten digits: 8×8 pixels from 0 to 16, and their labels.
 
     The UCI optical digits data of E. Alpaydin and C. Kaynak, from scikit-learn.
+
+    Returns:
+        Points of shape (1797, 64), with the labels 0 to 9 as integer values.
+
+    Examples:
+        >>> digits = et.datasets.digits()
+        >>> digits.points.shape, digits.values[:3].tolist()
+        (torch.Size([1797, 64]), [0, 1, 2])
     """
     from sklearn.datasets import load_digits
 
@@ -42,8 +55,16 @@ def digits() -> Dataset:
 def elevation(step: int = 1) -> Dataset:
     """Heights in metres on a 344×403 grid over the Jacksboro fault, from matplotlib's samples.
 
-    Points are (east, north) in grid cells, scaled so that the map is 1 wide. `step` keeps
-    every step-th row and column.
+    Args:
+        step: Keep every step-th row and column.
+
+    Returns:
+        Points (east, north) of shape (rows·columns, 2), from the south-west corner and scaled so
+        that the whole map is 1 wide, with their heights as values.
+
+    Examples:
+        >>> et.datasets.elevation(step=8).grid_shape
+        (43, 51)
     """
     from matplotlib import cbook
 

@@ -38,11 +38,13 @@ def select_batch(
 ) -> Tensor:
     """Choose the items of a pool to label next, greedily by the gain of their features.
 
-    Each pick counts the labelled items and the picks before it, so a batch is diverse. The
-    arguments of `extract_features` mean the same here. For a classifier, the head's `Gradients`
+    Each pick maximises log(1 + σ²(x)/noise), where σ² is the posterior variance given the labelled
+    items and the picks before it, so a batch is diverse. For a classifier, the head's `Gradients`
     of the top log-probability, with normalize="none", are better features than a hidden layer.
 
     Args:
+        model: Any network.
+        layer: A name from `model.named_modules()`, "" for the output, or `Gradients`.
         pool: A `DataLoader`, a `Dataset` or a tensor of inputs. A loader's sampler says which
             items are candidates; its order and `drop_last` change nothing.
         size: How many items to choose.
@@ -50,6 +52,11 @@ def select_batch(
         labeled: The items that have labels already, as indices like the result's or as a mask.
         given: Labelled inputs that are not in the pool's data set.
         kernel: A GPyTorch kernel on the features. None is their inner product.
+        reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
+        normalize: "none", "rows", "global" or "centered"; see `extract_features`.
+        forward: How to run a batch, as a function of (model, batch).
+        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
+        seed: Seeds the sketch, and whatever the network and the loader draw.
 
     Returns:
         Shape (size,), best first: indices into `pool.dataset` for a loader, and else into `pool`.
@@ -122,6 +129,6 @@ def _items_of(loader: DataLoader[Any], seed: int) -> tuple[Tensor, int]:
 
 def _in_order(loader: DataLoader[Any], items: Tensor, step: int) -> DataLoader[Any]:
     """The same workers and collate_fn, on exactly these items."""
-    twin, batches = copy.copy(loader), [part.tolist() for part in items.split(step) if len(part)]
-    vars(twin).update(batch_sampler=batches, sampler=None, in_order=True)
-    return twin
+    ordered, batches = copy.copy(loader), [part.tolist() for part in items.split(step) if len(part)]
+    vars(ordered).update(batch_sampler=batches, sampler=None, in_order=True)
+    return ordered

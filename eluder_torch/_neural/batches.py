@@ -98,8 +98,8 @@ def _loaded(loader: DataLoader[Any]) -> Iterator[Any]:
         # It evens out the ranks by repeating items at the end, which would be counted twice.
         total = len(sampler.dataset)  # type: ignore[arg-type]
         left = len(range(sampler.rank, total, sampler.num_replicas))
-    with borrowed(loader) as twin:
-        for batch in twin:
+    with borrowed(loader) as duplicate:
+        for batch in duplicate:
             if left is not None:
                 batch = rows_of(batch, slice(left))
                 left -= len(leading_tensor(batch))

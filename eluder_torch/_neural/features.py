@@ -4,17 +4,17 @@ import reprlib
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
-from .._util.checks import as_count, require_finite
+from .._util.checks import as_count, require_choice, require_finite
 from .._util.modes import detached
 from .batches import Forward, Inputs, batches_of, default_forward, for_model, leading_tensor
 from .gradients import GradientRows, Gradients
 from .isolation import untouched
-from .layers import Reduce, find_layer, layer_rows, require_reduce, unwrapped
+from .layers import Reduce, Reduction, find_layer, layer_rows, unwrapped
 from .normalize import Normalize, normalized, require_normalize
 from .ranks import from_every_rank
 
@@ -45,7 +45,8 @@ class Extractor:
             raise TypeError(
                 f"forward is {reprlib.repr(self.forward)}. Pass a function of (model, batch)."
             )
-        require_reduce(self.reduce)
+        if not callable(self.reduce):
+            require_choice(self.reduce, "reduce", get_args(Reduction))
         require_normalize(self.normalize)
         object.__setattr__(self, "batch_size", as_count(self.batch_size, "batch_size", least=1))
         object.__setattr__(self, "seed", as_count(self.seed, "seed"))
@@ -125,7 +126,7 @@ def extract_features(
         model: Any network.
         layer: A name from `model.named_modules()`, "" for the output, or `Gradients`. Of a tuple
             or a dict the first tensor is taken, and of several calls the last.
-        inputs: A tensor, a tuple or dict of tensors, a `Dataset` or a `DataLoader`.
+        inputs: A tensor (n, …), a tuple or dict of such tensors, a `Dataset` or a `DataLoader`.
         reduce: For outputs with more than two dimensions: "flatten"; "spatial_mean" for
             (n, channels, …); "token_mean", "first_token" or "last_token" for (n, tokens, width);
             or a function of the layer's output.

@@ -104,13 +104,13 @@ def _on_copies(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def borrowed(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
     """A loader with the same batches, which is safe to read while training is reading `loader`."""
-    twin = copy.copy(loader)
-    vars(twin).update(persistent_workers=False, _iterator=None)
+    duplicate = copy.copy(loader)
+    vars(duplicate).update(persistent_workers=False, _iterator=None)
     owners = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     generators = [getattr(owner, "generator", None) for owner in owners]
     states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
     try:
-        yield twin
+        yield duplicate
     finally:
         for generator, state in states:
             generator.set_state(state)

@@ -3,11 +3,11 @@
 import difflib
 import reprlib
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from .._util.checks import require_choice
 from .batches import Forward, leading_tensor, tensors_in
 
 Reduction = Literal["flatten", "spatial_mean", "token_mean", "first_token", "last_token"]
@@ -49,11 +49,6 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
     return modules[name]
 
 
-def require_reduce(reduce: Any) -> None:
-    if not callable(reduce):
-        require_choice(reduce, "reduce", get_args(Reduction))
-
-
 def layer_rows(
     model: nn.Module, name: str, layer: nn.Module, batch: Any, forward: Forward, reduce: Reduce
 ) -> Tensor:
@@ -87,7 +82,8 @@ def layer_rows(
 def _reduced(name: str, layer: nn.Module, output: Any, reduce: Reduce) -> Tensor:
     chosen = reduce(output) if callable(reduce) else output
     tensors = tensors_in(chosen)
-    if not tensors or isinstance(chosen, nn.utils.rnn.PackedSequence) or _packed_first(chosen):
+    first = chosen[0] if tensors and isinstance(chosen, tuple) else None
+    if not tensors or isinstance(chosen, PackedSequence) or isinstance(first, PackedSequence):
         raise TypeError(
             f"layer {name!r} gave {reprlib.repr(chosen)}. Pass as reduce a function from its "
             "output to a tensor with one row for each input."
@@ -106,7 +102,3 @@ def _reduced(name: str, layer: nn.Module, output: Any, reduce: Reduce) -> Tensor
     if reduce == "token_mean":
         return x.flatten(1, -2).double().mean(1)
     return x[:, 0 if reduce == "first_token" else -1]
-
-
-def _packed_first(output: Any) -> bool:
-    return isinstance(output, tuple) and isinstance(output[0], nn.utils.rnn.PackedSequence)

@@ -36,6 +36,13 @@ class FeatureMeasurement:
         bracket: The eluder dimension, with its witnesses. None if only the gain was asked for.
         estimate: Whether the features are a sketch. Every figure, the bracket included, then
             holds for the sketch, and is only an estimate for the gradients themselves.
+
+    Examples:
+        >>> found = et.neural.measure_features(torch.nn.Identity(), "", torch.eye(2), epsilon=1.0)
+        >>> found.noise, round(found.effective_dimension, 6)  # 2 / (1 + λ)
+        (0.25, 1.6)
+        >>> found.bracket.verify()
+        True
     """
 
     layer: str | Gradients
@@ -49,10 +56,12 @@ class FeatureMeasurement:
 
     @property
     def lower(self) -> int | None:
+        """A lower bound on the eluder dimension. None if only the gain was asked for."""
         return None if self.bracket is None else self.bracket.lower
 
     @property
     def upper(self) -> int | float | None:
+        """An upper bound on the eluder dimension. None if only the gain was asked for."""
         return None if self.bracket is None else self.bracket.upper
 
     def __repr__(self) -> str:
@@ -138,20 +147,32 @@ def measure_features(
 ) -> FeatureMeasurement:
     """Measure the linear functions of a network's features, on a set of probe inputs.
 
-    Doubling the features is the same as halving `epsilon`, so choose `normalize` with care. The
-    arguments of `extract_features` mean the same here, and nothing is changed here either.
+    The class is {x ↦ w·φ(x) : ‖w‖ ≤ radius}, where φ(x) is a row of `extract_features`. Doubling
+    the features is the same as halving `epsilon`, so choose `normalize` with care. The network,
+    the loader and the random generators are left as they were.
 
     Args:
-        probe: The inputs. The dimension cannot exceed their number.
+        model: Any network.
+        layer: A name from `model.named_modules()`, "" for the output, or `Gradients`.
+        probe: The n inputs: a tensor (n, …), a tuple or dict of such tensors, a `Dataset` or a
+            `DataLoader`. The dimension cannot exceed n.
         epsilon: The scale below which two functions count as agreeing.
         radius: The largest norm of a linear function's weights.
         noise: The λ of the gain and the effective dimension. By default (epsilon / 2·radius)²,
             at which the gain governs the eluder dimension.
         gain_only: Whether to leave out the bracket, which is nearly all of the cost.
+        reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
+        normalize: "none", "rows", "global" or "centered"; see `extract_features`.
+        forward: How to run a batch, as a function of (model, batch).
+        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
         gather: Whether the processes of a distributed run each hold a shard of the probe. They
             must then all make this call, and all get the result for the whole probe.
         restarts: How many more sequences to grow, each of which may raise the lower end a little.
+        seed: Seeds the search, the sketch, and whatever the network and the loader draw.
         time_limit: Seconds after which a looser bracket is returned.
+
+    Returns:
+        A bracket on the eluder dimension, the information gain and the effective dimension.
 
     Examples:
         >>> found = et.neural.measure_features(torch.nn.ReLU(), "", torch.eye(3), epsilon=0.5)

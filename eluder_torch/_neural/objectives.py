@@ -32,6 +32,14 @@ class _Objective(nn.Module):
 
     @eager
     def forward(self, features: TensorLike) -> Tensor:
+        """Evaluate the objective on a batch, in float64.
+
+        Args:
+            features: One row for each input, shape (n, p). They must be finite.
+
+        Returns:
+            A scalar with a gradient, in the dtype of `features`, or float32 for half types.
+        """
         x = as_tensor(features, "features")
         if x.ndim != 2:
             raise ValueError(
@@ -50,8 +58,9 @@ class _Objective(nn.Module):
 class GainRegularizer(_Objective):
     """A loss against collapse: minus the information gain of a batch's features (n, p).
 
-    With rows of norm 1 it is largest, −log(1 + n/noise), when they are all alike, and least when
-    they spread evenly over every direction.
+    It is −log det(I + K/noise), where K is the Gram matrix of the normalised rows. With rows of
+    norm 1 it is largest, −log(1 + n/noise), when they are all alike, and least when they spread
+    evenly over every direction.
 
     Args:
         noise: Directions in which the batch has less energy than this count as unused.
@@ -88,7 +97,9 @@ class SoftEluderDimension(_Objective):
     """A smooth count of the rows of a batch (n, p) that are independent of the rows before them.
 
     Let u be a row's posterior variance over the noise, at noise (epsilon / 2·radius)². A row with
-    u > 1 is ε-independent of those before it, and this returns Σ sigmoid(log(u) / temperature).
+    u > 1 is ε-independent of those before it, because the functions with noise·‖g‖² + Σ g(xⱼ)² ≤ ε²
+    are all admissible and reach ε√u there. This returns Σ sigmoid(log(u) / temperature).
+
     It is a surrogate and no bound. As the temperature falls it tends to the number of rows with
     u > 1, which is a lower bound on the eluder dimension. It depends on the order of the rows.
 
@@ -96,7 +107,10 @@ class SoftEluderDimension(_Objective):
         epsilon: The scale below which two functions count as agreeing.
         radius: The largest norm of a function.
         temperature: Above 0 and at most 1. Lower is nearer to the count, with steeper gradients.
-        kernel: As for `GainRegularizer`, and so are `normalize` and `gather`.
+        kernel: A GPyTorch kernel on the normalised features. None is their inner product.
+        normalize: See `extract_features`. With "none" the count can rise by scaling features up.
+        gather: Whether to count over the batches of all the processes of a distributed run, in
+            the order of their ranks.
 
     Examples:
         >>> soft = et.neural.SoftEluderDimension(epsilon=0.1)

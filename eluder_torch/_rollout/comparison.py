@@ -26,6 +26,14 @@ class Comparison:
     Attributes:
         runs: For each name, one run a seed.
         seeds: Those seeds.
+
+    Examples:
+        >>> agents = {"PSRL": et.agents.PSRL.tabular}
+        >>> found = et.compare(agents, et.envs.RiverSwim(), episodes=4, seeds=2)
+        >>> mean, error = found.curve("PSRL")
+        >>> found.seeds, mean.shape
+        ((0, 1), torch.Size([4]))
+        >>> found.plot("comparison.png")
     """
 
     runs: dict[str, list[Run]]
@@ -38,7 +46,15 @@ class Comparison:
         return "return" if weakest_kind(kinds) == "unknown" else "cumulative regret"
 
     def curve(self, name: str) -> tuple[Tensor, Tensor]:
-        """The mean of `measure` at each episode, and its standard error: NaN with one seed."""
+        """One agent's `measure` at each episode, averaged over the seeds.
+
+        Args:
+            name: A key of `runs`.
+
+        Returns:
+            The mean and its standard error, each of shape (episodes,). The error is the sample
+            deviation over √seeds, and NaN with one seed.
+        """
         if name not in self.runs:
             raise ValueError(f"name is {name!r}. Use one of {', '.join(map(repr, self.runs))}.")
         by_return, runs = self.measure == "return", self.runs[name]
@@ -47,7 +63,11 @@ class Comparison:
         return values.mean(0), spread / math.sqrt(len(runs))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Write one figure, with a band of two standard errors around each mean."""
+        """Write one figure, with a band of two standard errors around each mean.
+
+        Args:
+            path: The file to write. Its suffix, such as .png or .pdf, chooses the format.
+        """
         title = f"Mean of {len(self.seeds)} seeds, ± 2 standard errors"
         with drawing(path, title if self.seeds[1:] else f"Seed {self.seeds[0]}") as figure:
             axes, lines = figure.subplots(), []
@@ -68,7 +88,7 @@ class Comparison:
         return f"Comparison(final {self.measure} over {len(self.seeds)} seeds; {listed})"
 
 
-def _made(make: Callable[..., Env], seed: int) -> Env:
+def _make_env(make: Callable[..., Env], seed: int) -> Env:
     parameters = inspect.signature(make).parameters.values()
     seeded = any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters)
     return make(seed=seed) if seeded else make()
@@ -82,7 +102,7 @@ def compare(
     seeds: int | Iterable[int] = 5,
     progress: bool | None = None,
 ) -> Comparison:
-    """Run each agent afresh for each seed. With one seed, all agents meet the same chance.
+    """Run each agent afresh for each seed. Agents with the same seed share its random draws.
 
     Args:
         agents: By name, functions that are called as `make(env, seed=seed)`.
@@ -90,6 +110,9 @@ def compare(
         episodes: The length of each run.
         seeds: The seeds, or how many to take from 0 up.
         progress: Whether to show a progress bar. By default, on a terminal.
+
+    Returns:
+        Every run, by the agent's name, with their mean curves.
 
     Examples:
         >>> agents = {"PSRL": et.agents.PSRL.tabular, "UCRL": et.agents.UCRLEluder.tabular}
@@ -110,8 +133,10 @@ def compare(
     runs: dict[str, list[Run]] = {str(name): [] for name in agents}
     with Clock(None, progress).bar("runs", len(agents) * len(chosen)) as advance:
         for seed, (name, make) in itertools.product(chosen, agents.items()):
-            world = _made(env, seed) if callable(env) else env
-            agent = make(world, seed=seed)
-            runs[str(name)].append(run(agent, world, episodes=episodes, seed=seed, progress=False))
+            run_env = _make_env(env, seed) if callable(env) else env
+            agent = make(run_env, seed=seed)
+            runs[str(name)].append(
+                run(agent, run_env, episodes=episodes, seed=seed, progress=False)
+            )
             advance(1)
     return Comparison(runs, chosen)

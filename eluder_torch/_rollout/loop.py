@@ -16,6 +16,7 @@ from .agent import Agent, Env
 from .result import Run, weakest_kind
 
 LARGEST_REWARD = 1e100  # agents sum the squares
+_KNOWN_KINDS = ("exact", "estimate")
 
 # Under any other wrapper the agent's policy is not the one that the environment would evaluate.
 _TRANSPARENT = (
@@ -69,11 +70,11 @@ class Rollout:
         self._records: list[dict[str, float]] = []
         self._kinds: set[str] = set()
         inner = beneath(env)
-        covered = (agent.horizon or math.inf) >= (getattr(inner, "horizon", None) or 0)
-        self._policy_regret = getattr(inner, "policy_regret", None) if covered else None
+        plays_to_end = (agent.horizon or math.inf) >= (getattr(inner, "horizon", None) or 0)
+        self._policy_regret = getattr(inner, "policy_regret", None) if plays_to_end else None
         # The library's own environments state regret in their own rewards and steps.
-        ours = type(env.unwrapped).__module__.startswith("eluder_torch.")
-        self._trusted = not ours or beneath(env, _KEEP_REWARDS) is env.unwrapped
+        built_in = type(env.unwrapped).__module__.startswith("eluder_torch.")
+        self._trusts_info = not built_in or beneath(env, _KEEP_REWARDS) is env.unwrapped
 
     def __len__(self) -> int:
         return len(self._records)
@@ -94,8 +95,8 @@ class Rollout:
             action = agent.act(observation)
             if type(observation) is not int and hasattr(observation, "copy"):
                 observation = observation.copy()  # some environments overwrite their last one
-            following, paid, terminated, truncated, info = env.step(action)
-            reward, truncated = as_reward(paid), truncated or steps == horizon
+            following, raw_reward, terminated, truncated, info = env.step(action)
+            reward, truncated = as_reward(raw_reward), truncated or steps == horizon
             agent.observe(observation, action, reward, following, terminated, truncated)
             observation, total = following, total + reward
             if terminated or truncated:
@@ -103,9 +104,7 @@ class Rollout:
 
         if policy is not None and self._policy_regret is not None:
             regret, kind = self._policy_regret(policy)
-        elif (
-            self._trusted and "regret" in info and info.get("regret_kind") in ("exact", "estimate")
-        ):
+        elif self._trusts_info and "regret" in info and info.get("regret_kind") in _KNOWN_KINDS:
             regret, kind = float(info["regret"]), info["regret_kind"]
         else:
             regret, kind = math.nan, "unknown"
@@ -160,9 +159,12 @@ def run(
         agent: It keeps what it learns.
         env: Any environment with spaces that the agent supports.
         episodes: How many. Each ends when the environment ends it, or at the agent's horizon.
-        seed: Seeds the environment's chance. Use a new one to go on training the same agent.
+        seed: Seeds the environment's resets. Use a new one to go on training the same agent.
         time_limit: Seconds after which no new episode starts.
         progress: Whether to show a progress bar. By default, on a terminal.
+
+    Returns:
+        The return, the regret and the agent's metrics for each episode that was played.
 
     Examples:
         >>> env = et.envs.RiverSwim()

@@ -11,7 +11,7 @@ from .._io.drawing import BLUE, drawing
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run:
-    """One float64 value an episode in each tensor.
+    """What `et.run` recorded. Each tensor has shape (episodes,), and is float64 unless stated.
 
     Attributes:
         returns: The sum of the rewards.
@@ -20,7 +20,13 @@ class Run:
         steps: The episodes' lengths, as integers.
         metrics: The agent's own numbers. The library's agents give "information_gain", which is
             cumulative, and "width", the mean uncertainty where the episode went.
-        label: The agent's.
+        label: The agent's algorithm and its form.
+
+    Examples:
+        >>> env = et.envs.RiverSwim()
+        >>> result = et.run(et.agents.PSRL.tabular(env), env, episodes=3)
+        >>> result.steps.tolist(), result.regret_kind
+        ([20, 20, 20], 'exact')
     """
 
     returns: Tensor
@@ -31,7 +37,11 @@ class Run:
     label: str
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Write a figure of the returns, the cumulative regret and the agent's metrics."""
+        """Write a figure of the returns, the cumulative regret and the agent's metrics.
+
+        Args:
+            path: The file to write. Its suffix, such as .png or .pdf, chooses the format.
+        """
         curves = {"return": self.returns}
         if self.regret_kind != "unknown":
             curves[f"cumulative regret ({self.regret_kind})"] = self.regret.cumsum(0)

@@ -37,11 +37,11 @@ def as_distributions(value: TensorLike, name: str, *, may_end: bool = False) -> 
 def action_values(transitions: Array, rewards: Array, horizon: int) -> Array:
     """The optimal Q, shape (horizon, states, actions)."""
     states, actions = rewards.shape
-    moves, pay = transitions.reshape(states * actions, states), rewards.reshape(-1)
     q, value = np.empty((horizon, states * actions)), np.zeros(states)
-    firsts = np.arange(0, states * actions, actions)
-    q[:], ahead, best = pay, moves.dot, np.maximum.reduceat
+    first_actions = np.arange(0, states * actions, actions)
+    q[:] = rewards.reshape(-1)
+    expected, best = transitions.reshape(states * actions, states).dot, np.maximum.reduceat
     for row in q[::-1]:
-        row += ahead(value)
-        value = best(row, firsts)
+        row += expected(value)
+        value = best(row, first_actions)
     return q.reshape(horizon, states, actions)

@@ -33,6 +33,14 @@ class GPBandit(Episodic):
 
     Attributes:
         arms: Shape (N, d), float64.
+        horizon: 1, since each round is an episode.
+
+    Examples:
+        >>> env = et.envs.GPBandit(arms=5, noise=0.0)
+        >>> _ = env.reset(seed=0)
+        >>> _, reward, _, _, info = env.step(3)
+        >>> round(env.optimal_return - reward - info["regret"], 9) == 0
+        True
     """
 
     horizon = 1
@@ -75,13 +83,6 @@ class GPBandit(Episodic):
         """The best arm's mean reward."""
         return float(self._best)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._time = 0
-        return 0, {}
-
     def step(self, action: Any) -> Outcome:
         self._now()
         mean, self._time = self._means[as_choice(action, len(self._means))], None
@@ -96,6 +97,15 @@ class DigitsBandit(Episodic):
 
     Attributes:
         arms: Shape (10, 1): the digits 0 to 9, to be compared by a `Categorical` kernel.
+        horizon: 1, since each round is an episode.
+        optimal_return: 1, the reward for the right digit.
+
+    Examples:
+        >>> env = et.envs.DigitsBandit()
+        >>> image, _ = env.reset(seed=0)
+        >>> _, reward, _, _, info = env.step(7)
+        >>> image.shape, reward + info["regret"]
+        ((64,), 1.0)
     """
 
     horizon = 1
@@ -108,12 +118,9 @@ class DigitsBandit(Episodic):
         self.observation_space = gym.spaces.Box(0, 1, (64,), np.float32)
         self.action_space = gym.spaces.Discrete(10)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._time, self._shown = 0, int(self.np_random.integers(len(self._labels)))
-        return self._images[self._shown].copy(), {}
+    def _begin(self) -> Any:
+        self._shown = int(self.np_random.integers(len(self._labels)))
+        return self._images[self._shown].copy()
 
     def step(self, action: Any) -> Outcome:
         self._now()

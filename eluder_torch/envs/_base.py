@@ -13,6 +13,17 @@ class Episodic(gym.Env[Any, Any]):
     horizon: int
     _time: int | None = None  # None between episodes
 
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._time = 0
+        return self._begin(), {}
+
+    def _begin(self) -> Any:
+        """Draw what a new episode needs, and return its first observation."""
+        return 0
+
     def _now(self) -> int:
         if self._time is None:
             raise gym.error.ResetNeeded("No episode is under way. Call reset before step.")

@@ -19,6 +19,8 @@ _NOISE_CUT = 6.0  # standard deviations, so that observations have bounds
 
 
 class _QuadraticControl(Episodic, ABC):
+    _start_radius = 1.0
+
     def __init__(
         self,
         states: int,
@@ -42,16 +44,13 @@ class _QuadraticControl(Episodic, ABC):
         if len(shape) != 2 or not 0 < shape[0] < shape[1]:
             raise ValueError(f"dynamics has shape {shape}. Pass (states, states + actions).")
         self._states, bound = shape[0], np.ones(shape[1] - shape[0])
-        usual = np.diag(np.concatenate([np.ones(self._states), bound / 2]))
-        self._cost = usual if cost is None else as_array(cost, "cost")
+        default_cost = np.diag(np.concatenate([np.ones(self._states), bound / 2]))
+        self._cost = default_cost if cost is None else as_array(cost, "cost")
         self._reference = RiccatiPolicy(self._dynamics, self._cost, self.horizon, -bound, bound)
         self.action_space = gym.spaces.Box(-bound, bound, dtype=np.float64)
 
     @abstractmethod
     def _move(self, linear: Array, noise: Array) -> Array: ...
-
-    @abstractmethod
-    def _first_state(self, direction: Array) -> Array: ...
 
     def _advance(self, states: Array, actions: Array, noise: Array) -> tuple[Array, Array]:
         pairs = np.concatenate([states, np.clip(actions, -1, 1)], -1)
@@ -63,39 +62,45 @@ class _QuadraticControl(Episodic, ABC):
 
     def _mean_return(self, policy: Policy, noise: Array) -> float:
         states, total = np.broadcast_to(self._start, noise.shape[1:]), 0.0
-        for step, kick in enumerate(noise):
-            states, rewards = self._advance(states, policy(step, states), kick)
+        for step, disturbance in enumerate(noise):
+            states, rewards = self._advance(states, policy(step, states), disturbance)
             total += rewards.sum()
         return float(total / noise.shape[1])
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
-        super().reset(seed=seed)
+    def _begin(self) -> Any:
         normal = self.np_random.standard_normal(self._states)
-        self._state = self._start = self._first_state(normal / np.linalg.norm(normal))
-        self._kicks = self._noise(self.np_random)
+        self._state = self._start = normal / np.linalg.norm(normal) * self._start_radius
+        self._disturbances = self._noise(self.np_random)
         self._evaluation_seed = int(self.np_random.integers(2**63))
-        self._time, self._earned = 0, 0.0
-        return self._state.copy(), {}
+        self._mean_reward_sum = 0.0
+        return self._state.copy()
 
     def step(self, action: Any) -> Outcome:
-        time, push = self._now(), as_array(action, "action")
-        if push.shape != self.action_space.shape:
-            raise ValueError(f"action has shape {push.shape}. Pass {self.action_space.shape}.")
-        self._state, mean = self._advance(self._state, push, self._kicks[time])
-        self._earned += float(mean)
+        time, action = self._now(), as_array(action, "action")
+        if action.shape != self.action_space.shape:
+            raise ValueError(f"action has shape {action.shape}. Pass {self.action_space.shape}.")
+        self._state, mean = self._advance(self._state, action, self._disturbances[time])
+        self._mean_reward_sum += float(mean)
         reward = float(mean) + self._reward_std * self.np_random.standard_normal()
         self._time = time + 1
         if self._time < self.horizon:
             return self._state.copy(), reward, False, False, {}
         self._time = None
-        regret = self._mean_return(self._reference, self._kicks[:, None]) - self._earned
-        info = {"regret": regret, "regret_kind": "estimate"}
+        reference = self._mean_return(self._reference, self._disturbances[:, None])
+        info = {"regret": reference - self._mean_reward_sum, "regret_kind": "estimate"}
         return self._state.copy(), reward, False, True, info
 
     def policy_regret(self, policy: Policy) -> tuple[float, str]:
-        """What `policy(step, states)` loses to the reference on 64 shared paths, and "estimate"."""
+        """Estimate what a policy loses to the reference, from the start of the latest episode.
+
+        Both are simulated on the same 64 paths of noise. Call `reset` first.
+
+        Args:
+            policy: A function from a step and states (n, states) to actions (n, actions).
+
+        Returns:
+            The reference's mean return less the policy's, and the word "estimate".
+        """
         noise = self._noise(np.random.default_rng(self._evaluation_seed), _EVALUATION_PATHS)
         reference, own = (self._mean_return(rule, noise) for rule in (self._reference, policy))
         return reference - own, "estimate"
@@ -124,8 +129,16 @@ class BoundedLQR(_QuadraticControl):
         noise: The variance of the noise on each coordinate of the state.
         reward_noise: The variance of the noise on the rewards.
         dynamics: B, shape (states, states + actions), in place of a random one.
-        cost: A, positive semi-definite. By default 1 on the states and ½ on the actions.
+        cost: A, positive semi-definite, with states + actions rows and columns. By default it is
+            diagonal, with 1 on the states and ½ on the actions.
         seed: Decides the random B.
+
+    Examples:
+        >>> env = et.envs.BoundedLQR(states=2, actions=1)
+        >>> _ = env.reset(seed=0)
+        >>> regret, kind = env.policy_regret(lambda step, states: 0 * states[:, :1])  # do nothing
+        >>> regret > 0, kind
+        (True, 'estimate')
     """
 
     def __init__(
@@ -143,10 +156,8 @@ class BoundedLQR(_QuadraticControl):
     ) -> None:
         super().__init__(states, actions, horizon, noise, reward_noise, dynamics, cost, seed)
         bound = self.state_bound = as_number(state_bound, "state_bound")
+        self._start_radius = bound / 3
         self.observation_space = gym.spaces.Box(-bound, bound, (self._states,), np.float64)
-
-    def _first_state(self, direction: Array) -> Array:
-        return direction * (self.state_bound / 3)
 
     def _move(self, linear: Array, noise: Array) -> Array:
         free, bound = linear + noise, self.state_bound
@@ -157,8 +168,26 @@ class BoundedLQR(_QuadraticControl):
 class GeneralizedLinearSystem(_QuadraticControl):
     """s′ is tanh(B·(s, a)) plus noise, from a start on the unit sphere.
 
-    The arguments and the reward are those of `BoundedLQR`. No optimal policy is known, so regret is
-    estimated against the Riccati policy of the true system linearised at 0, and can be negative.
+    The mean reward is −(s, a)ᵀ·A·(s, a), and actions are clipped to [−1, 1]. No optimal policy is
+    known, so regret is estimated against the Riccati policy of the true system linearised at 0,
+    and can be negative.
+
+    Args:
+        states: The dimension of the state.
+        actions: That of the action; by default half as many, rounded up.
+        horizon: The length of an episode.
+        noise: The variance of the noise on each coordinate of the state.
+        reward_noise: The variance of the noise on the rewards.
+        dynamics: B, shape (states, states + actions), in place of a random one.
+        cost: A, positive semi-definite, with states + actions rows and columns. By default it is
+            diagonal, with 1 on the states and ½ on the actions.
+        seed: Decides the random B.
+
+    Examples:
+        >>> env = et.envs.GeneralizedLinearSystem(dynamics=[[0.0, 1.0]], noise=0.0)
+        >>> _ = env.reset(seed=0)
+        >>> env.step([0.5])[0].round(4).tolist()  # tanh 0.5
+        [0.4621]
     """
 
     def __init__(
@@ -176,9 +205,6 @@ class GeneralizedLinearSystem(_QuadraticControl):
         super().__init__(states, actions, horizon, noise, reward_noise, dynamics, cost, seed)
         bound = 1 + _NOISE_CUT * self._noise_std
         self.observation_space = gym.spaces.Box(-bound, bound, (self._states,), np.float64)
-
-    def _first_state(self, direction: Array) -> Array:
-        return direction
 
     def _move(self, linear: Array, noise: Array) -> Array:
         return np.tanh(linear) + noise

@@ -22,9 +22,17 @@ class TabularMDP(Episodic):
             that the episode terminates there.
         rewards: Mean rewards (states, actions).
         horizon: The length of an episode.
-        start: The first state, or the probability of each.
+        start: The first state, or the probability of each, shape (states,).
         reward_noise: The variance of Gaussian noise on the rewards.
+
+    Examples:
+        >>> stay_or_switch = [[[1, 0], [0, 1]], [[0, 1], [1, 0]]]
+        >>> env = et.envs.TabularMDP(stay_or_switch, [[0, 0], [1, 0]], horizon=5)
+        >>> env.optimal_return  # switch once, then stay
+        4.0
     """
+
+    _final_state: int | None = None  # what is observed on termination, if not the state itself
 
     def __init__(
         self,
@@ -35,16 +43,18 @@ class TabularMDP(Episodic):
         start: int | TensorLike = 0,
         reward_noise: float = 0.0,
     ) -> None:
-        moves = as_distributions(transitions, "transitions", may_end=True)
-        pay = as_array(rewards, "rewards")
-        if pay.ndim != 2 or pay.size == 0 or moves.shape != (*pay.shape, len(pay)):
+        transitions = as_distributions(transitions, "transitions", may_end=True)
+        rewards = as_array(rewards, "rewards")
+        shape = rewards.shape
+        if rewards.ndim != 2 or not rewards.size or transitions.shape != (*shape, shape[0]):
             raise ValueError(
-                f"transitions has shape {moves.shape} and rewards {pay.shape}. "
+                f"transitions has shape {transitions.shape} and rewards {shape}. "
                 "Pass (states, actions, states) and (states, actions)."
             )
-        likeliest = np.argsort(-moves, -1, kind="stable")[..., : max(1, (moves > 0).sum(-1).max())]
-        chances = np.take_along_axis(moves, likeliest, -1)
-        self._set_up(likeliest, chances, pay, horizon, start, reward_noise)
+        most = max(1, (transitions > 0).sum(-1).max())
+        successors = np.argsort(-transitions, -1, kind="stable")[..., :most]
+        chances = np.take_along_axis(transitions, successors, -1)
+        self._set_up(successors, chances, rewards, horizon, start, reward_noise)
 
     def _set_up(
         self,
@@ -85,14 +95,11 @@ class TabularMDP(Episodic):
         """The best expected return of an episode."""
         return float(self._starts @ self._optimal)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[int, dict[str, Any]]:
-        super().reset(seed=seed)
+    def _begin(self) -> int:
         self._draws = self.np_random.random(self.horizon + 1).tolist()
         self._state = self._start = bisect.bisect(self._start_row, self._draws[-1])
-        self._time, self._regret = 0, 0.0
-        return self._state, {}
+        self._regret = 0.0
+        return self._state
 
     def step(self, action: Any) -> Outcome:
         time, state = self._time or self._now(), self._state
@@ -104,7 +111,7 @@ class TabularMDP(Episodic):
             reward += self._noise_std * self.np_random.standard_normal()
         outcome = bisect.bisect(thresholds[state][action], self._draws[time])
         terminated = outcome == len(options)
-        self._state = self._final_state(state) if terminated else options[outcome]
+        self._state = (self._final_state or state) if terminated else options[outcome]
         # The gaps along a path have the expected regret as their mean, whatever chose the actions.
         self._regret += self._gaps.item(time, state, action)
         self._time = time + 1
@@ -113,11 +120,20 @@ class TabularMDP(Episodic):
         self._time, info = None, {"regret": self._regret, "regret_kind": "estimate"}
         return self._state, reward, terminated, not terminated, info
 
-    def _final_state(self, state: int) -> int:
-        return state
-
     def policy_regret(self, policy: Policy) -> tuple[float, str]:
-        """The expected regret of `policy(step, states)` from the last start, and "exact"."""
+        """The expected regret V*(s) − V^π(s), where s is the start of the latest episode.
+
+        Args:
+            policy: π, a function from a step and an array of states (n,) to their actions (n,).
+
+        Returns:
+            The regret, by dynamic programming, and the word "exact".
+
+        Examples:
+            >>> regret, kind = et.envs.RiverSwim().policy_regret(lambda step, states: 0 * states)
+            >>> round(regret, 6), kind  # the best return, less 20 steps that pay 0.005
+            (3.297264, 'exact')
+        """
         states = np.arange(len(self._rewards))
         if isinstance(policy, TablePolicy):
             table = policy.table[: self.horizon]
@@ -159,6 +175,10 @@ class RiverSwim(TabularMDP):
     Action 0 swims left and always succeeds. Action 1 swims right, and inside the chain moves
     back, stays or advances with chances 0.05, 0.6 and 0.35.
 
+    Args:
+        states: The length of the chain, at least 2. Episodes start in state 0.
+        horizon: The length of an episode.
+
     Examples:
         >>> round(et.envs.RiverSwim().optimal_return, 6)
         3.397264
@@ -184,6 +204,10 @@ class DeepSea(TabularMDP):
     Args:
         size: The side of the grid, and the length of an episode.
         seed: Decides which action means right in each cell.
+
+    Examples:
+        >>> round(et.envs.DeepSea(10).optimal_return, 6)
+        0.99
     """
 
     def __init__(self, size: int, seed: int = 0) -> None:
@@ -195,13 +219,22 @@ class DeepSea(TabularMDP):
         chances = np.broadcast_to(1.0 * (row < size - 1), right.shape)
         rewards = np.where(right & (row < size), (column == size - 1) - 0.01 / size, 0.0)
         self._set_up(below.clip(max=cells)[..., None], chances[..., None], rewards, size, 0, 0.0)
-
-    def _final_state(self, state: int) -> int:
-        return len(self._rewards) - 1
+        self._final_state = cells
 
     @staticmethod
     def solved_at(returns: TensorLike) -> int | None:
-        """The first episode, from 1, at which under 90% so far missed the reward; None if none."""
+        """When a run first met bsuite's test: under 90% of its episodes so far missed the reward.
+
+        Args:
+            returns: One for each episode, shape (episodes,), as in `Run.returns`.
+
+        Returns:
+            That episode, counted from 1. None if there is none.
+
+        Examples:
+            >>> et.envs.DeepSea.solved_at([0.0, 0.0, 0.99])
+            3
+        """
         missed = (as_tensor(returns, "returns").reshape(-1) < 0.5).cumsum(0).tolist()
         return next((n for n, bad in enumerate(missed, 1) if 10 * bad < 9 * n), None)
 
@@ -210,12 +243,17 @@ class RandomMDP(TabularMDP):
     """Dirichlet transitions, and mean rewards that are uniform on [0, 1]. It starts in state 0.
 
     Args:
-        states: How many.
-        actions: How many.
+        states: The number of states.
+        actions: The number of actions in each.
         horizon: The length of an episode.
         concentration: The total mass of each Dirichlet. Less makes moves more certain.
         reward_noise: The variance of Gaussian noise on the rewards.
         seed: Decides the MDP.
+
+    Examples:
+        >>> env = et.envs.RandomMDP(states=4, actions=3, horizon=10)
+        >>> int(env.action_space.n), 0 < env.optimal_return < 10
+        (3, True)
     """
 
     def __init__(

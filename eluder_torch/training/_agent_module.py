@@ -24,11 +24,18 @@ class AgentModule(SteppedModule):
     Args:
         agent: An agent, or a function that makes one from the environment.
         env: A Gymnasium environment, or the id of one.
-        seed: As for `et.run`.
+        seed: Seeds the environment's resets, as in `et.run`.
 
     Attributes:
-        agent: The agent.
         env: The environment.
+
+    Examples:
+        >>> import lightning
+        >>> module = et.training.AgentModule(et.agents.PSRL.tabular, et.envs.RiverSwim())
+        >>> quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+        >>> lightning.Trainer(max_steps=3, devices=1, **quiet).fit(module)
+        >>> len(module.result.returns)
+        3
     """
 
     def __init__(
@@ -46,12 +53,13 @@ class AgentModule(SteppedModule):
         made = agent(self.env) if callable(agent) and not isinstance(agent, Agent) else agent
         # Held by the rollout alone, so that a Trainer's precision cannot recast its tensors.
         self._rollout = Rollout(made, self.env, seed)
-        self._regret = 0.0
+        self._cumulative_regret = 0.0
         # Lightning counts steps, and so stops and saves, only when an optimiser steps something.
         self._idle = nn.Parameter(torch.zeros(()))
 
     @property
     def agent(self) -> Agent:
+        """The agent, with all that it has learned so far."""
         return self._rollout.agent
 
     @property
@@ -72,8 +80,8 @@ class AgentModule(SteppedModule):
     def training_step(self, batch: Any, batch_idx: int) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
             record = self._rollout.episode()
-        self._regret += record["regret"]
-        logged = {**record, "cumulative_regret": self._regret}
+        self._cumulative_regret += record["regret"]
+        logged = {**record, "cumulative_regret": self._cumulative_regret}
         for name, value in logged.items():
             if name != "steps" and not math.isnan(value):
                 self.log(name, value, batch_size=1, prog_bar=name == "return")
@@ -84,4 +92,4 @@ class AgentModule(SteppedModule):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self._rollout.load_state_dict(state)
-        self._regret = sum(self.result.regret.tolist())
+        self._cumulative_regret = sum(self.result.regret.tolist())

@@ -21,16 +21,25 @@ class DesignModule(SteppedModule):
     This is a local search. `et.maximize_gain` searches harder, takes constraints, and certifies.
 
     Args:
-        box: Plain bounds.
+        box: An `et.Box` of d columns, without constraints or levels.
         size: How many points.
         kernel: A GPyTorch kernel, which is not trained. None is the inner product of the rows.
         noise: The noise variance.
-        given: Points that are already observed.
+        given: Points that are already observed, shape (m, d).
         learning_rate: Adam's, as a share of the box's sides.
         seed: Seeds the starting points.
 
     Attributes:
         gains: The gain before each step so far.
+
+    Examples:
+        >>> import lightning
+        >>> line, kernel = et.Box([0], [1]), et.kernels.RBF(1.0)
+        >>> module = et.training.DesignModule(line, 2, kernel=kernel, noise=0.1)
+        >>> quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+        >>> lightning.Trainer(max_steps=5, devices=1, **quiet).fit(module)
+        >>> module.points.shape, module.gain > module.gains[0]
+        (torch.Size([2, 1]), True)
     """
 
     def __init__(
@@ -62,6 +71,11 @@ class DesignModule(SteppedModule):
         self.gains: list[float] = []
 
     def forward(self) -> Tensor:
+        """The design, as a function of the parameters.
+
+        Returns:
+            Points inside the box, shape (size, d), in float64 and with a gradient.
+        """
         unit = self._unit().double()
         lower, upper = self._box.lower.to(unit), self._box.upper.to(unit)
         return torch.lerp(lower, upper, unit)

@@ -40,18 +40,29 @@ _FIGURES = ("lower", "upper", "information_gain", "effective_dimension")
 class EluderMonitor(Callback):
     """Log the eluder dimension, information gain and effective dimension of layers' features.
 
-    It calls `measure_features`, whose arguments these are, before the first step, every
-    `every_n_steps` optimiser steps, after the last, and in `validate` and `test`. The keys are
-    eluder/<name>/lower, /upper, /information_gain and /effective_dimension. The run is left bit
-    for bit as it would have been. Non-finite features give a warning, and no measurement.
+    It calls `measure_features` before the first step, every `every_n_steps` optimiser steps, after
+    the last, and in `validate` and `test`. The keys are eluder/<name>/lower, /upper,
+    /information_gain and /effective_dimension. The run is left bit for bit as it would have been.
+    Non-finite features give a warning, and no measurement.
 
     Args:
         layer: A layer's name or `Gradients`, or a list of them.
-        probe: The inputs: a tensor, or a `DataLoader`, which is read once and kept in memory.
-        every_n_steps: Counted by `trainer.global_step`.
+        probe: The inputs: a tensor (n, …), or a `DataLoader`, which is read once and kept.
+        epsilon: The scale below which two linear functions of the features count as agreeing.
+        radius: The largest norm of such a function's weights.
+        every_n_steps: The steps between measurements, counted by `trainer.global_step`.
         name: What to call the layer in the keys, or one name for each. By default, its own.
+        noise: The λ of the gain and the effective dimension. By default (epsilon / 2·radius)².
+        gain_only: Whether to leave out the bracket, which is nearly all of the cost.
+        reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
+        normalize: "none", "rows", "global" or "centered"; see `extract_features`.
+        forward: How to run a batch, as a function of (model, batch).
+        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
         gather: Whether the processes of a distributed run hold different shards of the probe.
             By default they do, unless their probes are identical.
+        restarts: How many more sequences to grow, each of which may raise the lower end a little.
+        seed: Seeds the search, the sketch, and whatever the network and the loader draw.
+        time_limit: Seconds for each layer's bracket, after which a looser one is logged.
         figure: A file to which `draw` writes when training ends.
 
     Attributes:
@@ -108,7 +119,7 @@ class EluderMonitor(Callback):
         self.latest: dict[str, FeatureMeasurement] = {}
         self._batches: Batches | None = None
         self._shards, self._last_step = False, 0
-        self._working: set[str] = set()
+        self._ran_before: set[str] = set()
 
     @property
     def state_key(self) -> str:
@@ -125,20 +136,27 @@ class EluderMonitor(Callback):
         self.history = [dict(record) for record in state_dict["history"]]
 
     def draw(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Plot `history`, and write the figure to `path` if there is one."""
+        """Plot `history`, with a panel for each figure and a curve for each layer.
+
+        Args:
+            path: A file to write, if any. Its suffix, such as .png or .pdf, chooses the format.
+
+        Returns:
+            The matplotlib figure.
+        """
         if not self.history:
             raise ValueError("history is empty. Train with this monitor, or load its state dict.")
         return draw_history(self.history, self._settings, path)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for other in trainer.callbacks:  # type: ignore[attr-defined]
-            rival = isinstance(other, EluderMonitor) and other is not self
-            if rival and (shared := set(self.names) & set(other.names)):
+            another_monitor = isinstance(other, EluderMonitor) and other is not self
+            if another_monitor and (shared := set(self.names) & set(other.names)):
                 raise ValueError(
                     f"name is {min(shared)!r} in two monitors, whose logs would overwrite each "
                     "other. Give each its own name."
                 )
-        self._working.clear()
+        self._ran_before.clear()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for extractor in self._extractors.values():
@@ -197,11 +215,11 @@ class EluderMonitor(Callback):
         for name, extractor in self._extractors.items():
             try:
                 raw = extractor.gathered(model, batches, "probe", shards=self._shards)
-                self._working.add(name)
+                self._ran_before.add(name)
                 found[name] = self._meter.measure(extractor, raw)
             except Exception as error:
                 # A fault in the set-up shows the first time. A later one is not worth the run.
-                if name not in self._working:
+                if name not in self._ran_before:
                     raise
                 warn(f"EluderMonitor skipped {name!r} at step {step}: {error}")
         self.latest.update(found)
@@ -218,10 +236,10 @@ class EluderMonitor(Callback):
                         batches.append(map_tensors(lambda t: t.detach().clone(), batch))
                 return len(batches), _fingerprint(batches) if world_size() > 1 else ""
 
-            counts, prints = zip(*from_every_rank(read), strict=True)
+            counts, fingerprints = zip(*from_every_rank(read), strict=True)
             if not any(counts):
                 raise ValueError("probe holds no inputs. Pass a few hundred.")
-            self._shards = len(set(prints)) > 1 if self._gather is None else self._gather
+            self._shards = len(set(fingerprints)) > 1 if self._gather is None else self._gather
             self._batches = batches
         return self._batches
 
@@ -230,7 +248,9 @@ def _names_of(layers: list[str | Gradients], name: Any) -> tuple[str, ...]:
     if not layers:
         raise ValueError("layer is an empty list. Name at least one layer.")
     if name is None:
-        names = [each or "output" if isinstance(each, str) else _title(each) for each in layers]
+        names = [
+            each or "output" if isinstance(each, str) else _gradients_name(each) for each in layers
+        ]
     else:
         names = list(name) if isinstance(name, list | tuple) else [name]
     if not all(isinstance(each, str) and each for each in names) or not (
@@ -243,7 +263,7 @@ def _names_of(layers: list[str | Gradients], name: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _title(spec: Gradients) -> str:
+def _gradients_name(spec: Gradients) -> str:
     kind = "gradients" if spec.sketch is None else "sketched_gradients"
     return f"{spec.layer}.{kind}" if spec.layer else kind
 

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import LightningModule
 
 
-class _Ticks:
+class _EmptyBatches:
     """Endless empty batches. Having a state dict tells Lightning that resuming loses nothing."""
 
     def __iter__(self) -> Iterator[int]:
@@ -21,8 +21,8 @@ class _Ticks:
 
 
 class SteppedModule(LightningModule):
-    def train_dataloader(self) -> _Ticks:
-        return _Ticks()
+    def train_dataloader(self) -> _EmptyBatches:
+        return _EmptyBatches()
 
     def setup(self, stage: str) -> None:
         name, trainer = type(self).__name__, self.trainer

@@ -10,10 +10,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
 
 from .._neural.bonus import ExplorationBonus
-from ._scorer import Encoder, Rewarding, Scorer
+from ._mixin import BonusMixin, Encoder
 
 
-class BonusReward(Rewarding, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """Add `scale` times the bonus of each observation that a step reaches to that step's reward.
 
     `info` gets "bonus", before scaling, and "extrinsic_reward". An episodic bonus starts afresh
@@ -55,27 +55,35 @@ class BonusReward(Rewarding, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstr
             self, bonus=bonus, encoder=encoder, scale=scale, keep=keep, _disable_deepcopy=True
         )
         gymnasium.Wrapper.__init__(self, env)
-        self._scorer = Scorer(env.observation_space, 1, bonus, encoder, scale, keep)
+        self._set_up_bonus(env.observation_space, 1, bonus, encoder, scale, keep)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=seed, options=options)
-        self._scorer.start_episodes()
+        self._start_episodes()
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        bonus = self._scorer.step([observation], np.array([terminated or truncated], bool)).item()
+        bonus = self._score([observation], np.array([terminated or truncated], bool)).item()
         info = {**info, "bonus": bonus, "extrinsic_reward": float(reward)}
         return observation, float(reward) + self.scale * bonus, terminated, truncated, info
 
 
-class VectorBonusReward(Rewarding, VectorWrapper):
+class VectorBonusReward(BonusMixin, VectorWrapper):
     """`BonusReward` for a Gymnasium vector environment, in any autoreset mode.
 
     With next-step autoreset, the step that only resets gets no bonus and is not remembered, and
     `info["_bonus"]` is False there. With same-step autoreset, the final observation is scored.
+
+    Args:
+        env: A `gymnasium.vector.VectorEnv`.
+        bonus: An `ExplorationBonus` whose `envs` is the number of environments.
+        encoder: From a batch of observations, as tensors, to features (envs, dim). By default
+            observations are flattened, and discrete ones are one-hot.
+        scale: The weight of the bonus in the reward.
+        keep: How many steps' observations to keep for `rebuild`.
 
     Examples:
         >>> import gymnasium
@@ -102,7 +110,7 @@ class VectorBonusReward(Rewarding, VectorWrapper):
             )
         VectorWrapper.__init__(self, env)
         space = env.single_observation_space
-        self._scorer = Scorer(space, env.num_envs, bonus, encoder, scale, keep)
+        self._set_up_bonus(space, env.num_envs, bonus, encoder, scale, keep)
         # The attribute first: vector environments of one class can share one metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         if mode is None:
@@ -118,7 +126,7 @@ class VectorBonusReward(Rewarding, VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         which = (options or {}).get("reset_mask")  # read first, since the environment pops it
         result = self.env.reset(seed=seed, options=options)
-        self._scorer.start_episodes(which)
+        self._start_episodes(which)
         self._resetting[slice(None) if which is None else which] = False
         return result
 
@@ -131,7 +139,7 @@ class VectorBonusReward(Rewarding, VectorWrapper):
         elif self._mode is AutoresetMode.SAME_STEP:
             for index in done.nonzero()[0]:
                 reached[index] = info["final_obs"][index]
-        bonuses = self._scorer.step(reached, done, active)
+        bonuses = self._score(reached, done, active)
         info = {**info, "bonus": bonuses, "_bonus": active}
         info.update(extrinsic_reward=rewards, _extrinsic_reward=active.copy())
         total = (rewards + self.scale * bonuses).astype(np.result_type(rewards, np.float32))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._neural.bonus import ExplorationBonus
-from ._scorer import Encoder, Rewarding, Scorer
+from ._mixin import BonusMixin, Encoder
 
 try:
     from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
@@ -17,10 +17,18 @@ except ModuleNotFoundError as error:
     ) from error
 
 
-class SB3BonusReward(Rewarding, VecEnvWrapper):
+class SB3BonusReward(BonusMixin, VecEnvWrapper):
     """`BonusReward` for a Stable-Baselines3 `VecEnv`. An episode's final observation is scored.
 
     A `Monitor` inside it, as `make_vec_env` adds, still reports the environment's own returns.
+
+    Args:
+        env: A `VecEnv`.
+        bonus: An `ExplorationBonus` whose `envs` is the number of environments.
+        encoder: From a batch of observations, as tensors, to features (envs, dim). By default
+            observations are flattened, and discrete ones are one-hot.
+        scale: The weight of the bonus in the reward.
+        keep: How many steps' observations to keep for `rebuild`.
 
     Examples:
         >>> from stable_baselines3.common.env_util import make_vec_env
@@ -44,12 +52,12 @@ class SB3BonusReward(Rewarding, VecEnvWrapper):
                 f"env is {reprlib.repr(env)}. Pass a VecEnv, as from make_vec_env, or use "
                 "BonusReward or VectorBonusReward for Gymnasium's environments."
             )
-        self._scorer = Scorer(env.observation_space, env.num_envs, bonus, encoder, scale, keep)
+        self._set_up_bonus(env.observation_space, env.num_envs, bonus, encoder, scale, keep)
         VecEnvWrapper.__init__(self, env)
 
     def reset(self) -> Any:
         observations = self.venv.reset()
-        self._scorer.start_episodes()
+        self._start_episodes()
         return observations
 
     def step_wait(self) -> Any:
@@ -58,7 +66,7 @@ class SB3BonusReward(Rewarding, VecEnvWrapper):
             info["terminal_observation"] if done[index] else _item(observations, index)
             for index, info in enumerate(infos)
         ]
-        bonuses = self._scorer.step(reached, done)
+        bonuses = self._score(reached, done)
         infos = [
             {**info, "bonus": float(bonus), "extrinsic_reward": float(reward)}
             for info, bonus, reward in zip(infos, bonuses, rewards, strict=True)

@@ -27,8 +27,10 @@ class _Step(NamedTuple):
     active: np.ndarray
 
 
-class Scorer:
-    def __init__(
+class BonusMixin:
+    """All that does not depend on the kind of environment that is wrapped."""
+
+    def _set_up_bonus(
         self,
         space: gymnasium.Space[Any],
         envs: int,
@@ -48,11 +50,25 @@ class Scorer:
             _require_flat(space, bonus.dim)
         elif not callable(encoder):
             raise TypeError(f"encoder is {reprlib.repr(encoder)}. Pass a function or an nn.Module.")
-        self.bonus, self.encoder, self._space = bonus, encoder, space
-        self.scale = as_number(scale, "scale", allow_zero=True)
+        self._bonus, self._encoder, self._encoded_space = bonus, encoder, space
+        self.scale = scale
         self._kept: deque[_Step] = deque(maxlen=as_count(keep, "keep"))
 
-    def step(
+    @property
+    def bonus(self) -> ExplorationBonus:
+        """Holds all that a checkpoint needs, in its `state_dict`."""
+        return self._bonus
+
+    @property
+    def scale(self) -> float:
+        """The weight of the bonus in the reward. Set it to anneal."""
+        return self._scale
+
+    @scale.setter
+    def scale(self, value: float) -> None:
+        self._scale = as_number(value, "scale", allow_zero=True)
+
+    def _score(
         self, observations: Sequence[Any], done: np.ndarray, active: np.ndarray | None = None
     ) -> np.ndarray:
         """The unscaled bonuses of the observations that the environments have just reached."""
@@ -64,13 +80,14 @@ class Scorer:
             self._kept.append(_Step(copy.deepcopy(observations), np.array(done, bool), stepped))
         return bonuses.cpu().numpy()
 
-    def start_episodes(self, which: np.ndarray | None = None) -> None:
+    def _start_episodes(self, which: np.ndarray | None = None) -> None:
         if self.bonus.memory == "episodic":
             self.bonus.reset(which)
             if self._kept:
                 self._kept[-1].done[slice(None) if which is None else which] = True
 
     def rebuild(self) -> None:
+        """Encode the last `keep` steps again, and make them the bonus's whole history."""
         if not self._kept.maxlen:
             raise ValueError(
                 "keep is 0, so there are no observations to encode again. Build the wrapper with "
@@ -85,10 +102,10 @@ class Scorer:
 
     @detached
     def _encode(self, observations: Sequence[Any]) -> Tensor:
-        if self.encoder is None:
-            flat = [gymnasium.spaces.flatten(self._space, each) for each in observations]
+        if self._encoder is None:
+            flat = [gymnasium.spaces.flatten(self._encoded_space, each) for each in observations]
             return torch.from_numpy(np.array(flat, np.float64))
-        batch, network = _stacked(observations), self.encoder
+        batch, network = _stacked(observations), self._encoder
         with evaluating(network) if isinstance(network, nn.Module) else nullcontext():
             output = network(for_model(batch, network) if isinstance(network, nn.Module) else batch)
         features = as_tensor(output, "The encoder's output")
@@ -120,27 +137,3 @@ def _stacked(items: Sequence[Any]) -> Any:
         return tuple(map(_stacked, zip(*items, strict=True)))
     array = np.array(items)
     return torch.from_numpy(array) if array.dtype.kind in "biuf" else list(items)
-
-
-class Rewarding:
-    """The part of the wrappers' interface that is the same in all three."""
-
-    _scorer: Scorer
-
-    @property
-    def bonus(self) -> ExplorationBonus:
-        """Holds all that a checkpoint needs, in its `state_dict`."""
-        return self._scorer.bonus
-
-    @property
-    def scale(self) -> float:
-        """The weight of the bonus in the reward. Set it to anneal."""
-        return self._scorer.scale
-
-    @scale.setter
-    def scale(self, value: float) -> None:
-        self._scorer.scale = as_number(value, "scale", allow_zero=True)
-
-    def rebuild(self) -> None:
-        """Encode the last `keep` steps again, and make them the bonus's whole history."""
-        self._scorer.rebuild()

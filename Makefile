@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Two processes of one thread each beat one process of two threads on these small problems.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: setup test test-oldest lint docs check-install demo bench experiments figures
+.PHONY: setup test test-pretend-cuda test-oldest lint docs check-install demo bench experiments figures
 
 setup: $(READY)
 
@@ -16,6 +16,10 @@ $(READY): pyproject.toml constraints.txt
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# The CUDA tests on a stand-in for a GPU, which catches tensors on the wrong device.
+test-pretend-cuda: setup
+	PRETEND_CUDA=1 OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) tests/test_cuda.py tests/*/test_cuda.py
 
 test-oldest:
 	test -x out/oldest/bin/python || $(OLDEST_PYTHON) -m venv out/oldest

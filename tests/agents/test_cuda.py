@@ -1,13 +1,12 @@
 import lightning
 import pytest
 import torch
+from devices import cuda_or_stand_in, real_cuda  # noqa: F401
 
 import eluder_torch as et
 from eluder_torch.agents import GPUCB, GPThompson
 
 from oracles import rand
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("kernel", [None, et.kernels.Matern(0.4)])
@@ -39,6 +38,7 @@ def test_bandits_find_a_peak_on_the_device(kind, on_box):
     assert agent.best().item() == pytest.approx(0.3, abs=0.05)
 
 
+@real_cuda
 def test_the_lightning_modules_give_the_cpus_results():
     def trained(accelerator):
         agent = et.training.AgentModule(et.agents.PSRL.tabular, et.envs.RiverSwim())

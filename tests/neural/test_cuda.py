@@ -5,13 +5,12 @@ import copy
 import lightning
 import pytest
 import torch
+from devices import cuda_or_stand_in, real_cuda  # noqa: F401
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import eluder_torch as et
-
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("memory", ["episodic", "lifelong", "shared"])
@@ -30,6 +29,7 @@ def test_the_bonus_follows_its_features_between_devices(memory):
     there.reset(None if memory == "shared" else [True, False, True])
 
 
+@real_cuda
 @pytest.mark.parametrize(
     "layer", ["0", "", et.neural.Gradients(None), et.neural.Gradients(16)], ids=str
 )
@@ -51,6 +51,7 @@ def test_features_measurements_and_selection(layer):
     assert torch.equal(torch.cuda.get_rng_state(), state)
 
 
+@real_cuda
 def test_objectives_under_autocast():
     for objective in (
         et.neural.GainRegularizer(noise=0.1),
@@ -76,6 +77,7 @@ def test_a_wrapper_with_its_encoder_on_the_gpu():
     assert rewards[1] == pytest.approx(rewards[0])
 
 
+@real_cuda
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 def test_the_monitor_leaves_a_float16_run_unchanged():
     class Model(lightning.LightningModule):

@@ -22,8 +22,7 @@ plugins:
             merge_init_into_class: true
             inherited_members: true
             filters: ["!^_"]
-            # Arguments that mean the same as another function's are described once, there.
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_options: {warn_missing_types: false, returns_multiple_items: false}
 nav:
   - index.md
   - Measuring: [gain.md, dimension.md, brackets.md, kernels.md, theory.md]

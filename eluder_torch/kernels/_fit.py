@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._covariance.extra_kernels import Categorical
 from .._covariance.recognise import Kernel, as_covariance, as_scalar_covariance
 from .._covariance.shadow import draw_late_weights, gpytorch
+from .._posterior.likelihood import MOST_FITTED, NOISE_SHARES, kernel_deviance
 from .._util.checks import (
     TensorLike,
     as_count,
@@ -25,13 +26,12 @@ from .._util.errors import warn
 from .._util.modes import detached, one_scipy_thread
 from .._util.seeds import make_generator
 from ._result import KernelAndNoise
-from ._typed import RBF, Matern, Product, log_scale
+from ._typed import RBF, Matern, Product
 
 _HEURISTIC_NOISE = 0.01
 _SCREENING_POINTS = 300
 _STARTS = ((1.0, 0.1), (0.25, 0.01), (3.0, 0.01), (0.08, 0.1))  # lengthscale factor, noise share
 _LOG_RANGE = math.log(1e4)  # how far a parameter may move from its start
-_NOISE_SHARES = (1e-6, 10.0)  # of the measurements' variance
 
 
 @detached
@@ -62,51 +62,43 @@ def guess(
     spread = torch.where(points[:, columns].amax(0) > points[:, columns].amin(0), spread, 1.0)
     distances = torch.pdist((sample - sample[0]) / spread)
     typical = distances[distances > 0].median().item() if distances.any() else 2.0
-    lengthscale = (spread * typical / 2).tolist()
-    options: dict[str, Any] = {
-        "outputscale": outputscale,
-        "active_dims": columns if levels else None,
-    }
-    kernel = (
-        RBF(lengthscale, **options) if nu == math.inf else Matern(lengthscale, nu=nu, **options)
-    )
+    lengths = (spread * typical / 2).tolist()
+    options: Any = {"outputscale": outputscale, "active_dims": columns if levels else None}
+    kernel = RBF(lengths, **options) if nu == math.inf else Matern(lengths, nu=nu, **options)
     if levels:
         kernel = Product([kernel, *(Categorical(active_dims=[column]) for column in levels)])
     source = "heuristic: lengthscales are half the median distance, noise 1% of the variance"
     return KernelAndNoise(kernel, _HEURISTIC_NOISE * outputscale, source)
 
 
-class _Model(gpytorch.models.ExactGP):  # type: ignore[misc]
-    """The mean is learned in standard deviations, so the units of y do not matter."""
+class _Model(gpytorch.Module):  # type: ignore[misc]
+    """A noise that is a number is fitted from there, and one that is a tensor is known."""
 
     def __init__(self, x: Tensor, y: Tensor, kernel: Kernel, noise: Tensor | float) -> None:
-        likelihoods = gpytorch.likelihoods
-        if isinstance(noise, Tensor):
-            with gpytorch.settings.min_fixed_noise(double_value=0.0):
-                likelihood = likelihoods.FixedNoiseGaussianLikelihood(noise)
-        else:
-            likelihood = likelihoods.GaussianLikelihood(noise_constraint=log_scale()).to(x)
-            likelihood.noise = x.new_tensor(noise)
-        super().__init__(x, y, likelihood)
-        self.kernel, self.shift = kernel, nn.Parameter(x.new_zeros(()))
+        super().__init__()
+        self.x, self.y, self.kernel = x, y, kernel
+        self.shift = nn.Parameter(x.new_zeros(()))  # in deviations, so y's units do not matter
+        self.known = noise if isinstance(noise, Tensor) else None
+        self.log_noise = nn.Parameter(x.new_tensor(noise).log()) if self.known is None else None
 
     def constant(self) -> Tensor:
-        y: Tensor = self.train_targets
-        return y.mean() + y.std() * self.shift
+        return self.y.mean() + self.y.std() * self.shift
 
-    def forward(self, x: Tensor) -> Any:
-        from linear_operator import to_linear_operator
+    def noise(self) -> Any:
+        return self.known if self.log_noise is None else self.log_noise.exp()
 
-        gram = to_linear_operator(as_covariance(self.kernel, x).matrix(x))
-        return gpytorch.distributions.MultivariateNormal(self.constant().expand(len(x)), gram)
+    def gram(self) -> Tensor:
+        return as_covariance(self.kernel, self.x).matrix(self.x)
+
+    def log_likelihood(self) -> Tensor:
+        count, centred = len(self.y), self.y - self.constant()
+        deviance = kernel_deviance(self.gram(), self.noise().expand(count), centred)
+        return -(deviance + count * math.log(2 * math.pi)) / 2
 
     def objective(self) -> Tensor:
-        """The log marginal likelihood plus log priors, for each point; exact at any size."""
-        settings = gpytorch.settings
-        with settings.fast_computations(False, False, False), settings.cholesky_max_tries(0):
-            likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(self.likelihood, self)
-            value: Tensor = likelihood(self(*self.train_inputs), self.train_targets)
-        return value
+        """The log marginal likelihood plus log priors, for each point."""
+        priors = (prior.log_prob(of(part)).sum() for _, part, prior, of, _ in self.named_priors())
+        return sum(priors, self.log_likelihood()) / len(self.y)
 
 
 @detached
@@ -116,7 +108,7 @@ def fit(
     *,
     kernel: Kernel | None = None,
     noise: TensorLike | None = None,
-    max_points: int = 1000,
+    max_points: int = MOST_FITTED,
     seed: int = 0,
 ) -> KernelAndNoise:
     """Fit a kernel's hyperparameters, a constant mean and the noise by marginal likelihood.
@@ -157,25 +149,17 @@ def fit(
         for factor, share in _STARTS
     ]
     best = max(screened, key=lambda model: _maximise(model, start, variance, steps=40))
-    model = model_on(order, best.kernel, best.likelihood.noise.mean().item())
+    model = model_on(order, best.kernel, best.noise().mean().item())
     if _maximise(model, start, variance, steps=200) == -math.inf:
         raise ValueError(
             "The likelihood cannot be computed with this kernel: K + noise·I is singular in "
             "float64. Start from an outputscale near the variance of y, or raise noise."
         )
     _warn_if_only_noise(model, variance)
-
-    marginal = model.likelihood(model(*model.train_inputs))
-    with gpytorch.settings.fast_computations(False, False, False):
-        log_likelihood = marginal.log_prob(model.train_targets).item()
     subset = f"{len(order):,} of " if len(order) < len(points) else ""
-    return KernelAndNoise(
-        model.kernel,
-        model.likelihood.noise.mean().item(),
-        f"fitted by marginal likelihood to {subset}{len(points):,} measurements",
-        model.constant().item(),
-        log_likelihood,
-    )
+    source = f"fitted by marginal likelihood to {subset}{len(points):,} measurements"
+    level, mean = model.noise().mean().item(), model.constant().item()
+    return KernelAndNoise(model.kernel, level, source, mean, model.log_likelihood().item())
 
 
 def _as_measurements(y: TensorLike, points: Tensor) -> Tensor:
@@ -207,32 +191,25 @@ def _stretched(kernel: Kernel, factor: float) -> Kernel:
 
 def _bounds(model: _Model, start: Kernel, variance: float) -> list[tuple[float, float]]:
     """Keep logarithms and logits in a range, so that flat directions cannot run off to infinity."""
-    origins, bounds = dict(start.named_parameters(prefix="kernel")), []
+    origins: dict[str, Any] = dict(start.named_parameters(prefix="kernel"))
+    bounds: list[tuple[float, float]] = []
     for name, parameter, constraint in model.named_parameters_and_constraints():
         if not parameter.requires_grad:
             continue
-        if name.startswith("likelihood."):
-            bounds.append(
-                (math.log(_NOISE_SHARES[0] * variance), math.log(_NOISE_SHARES[1] * variance))
-            )
-        elif getattr(constraint, "_transform", None) is torch.exp or name.endswith(
-            "raw_correlation"
-        ):
-            bounds += [(v - _LOG_RANGE, v + _LOG_RANGE) for v in origins[name].flatten().tolist()]
-        else:  # a constraint with no transform is meant to be kept by the optimiser
-            plain = constraint is not None and not constraint.enforced
-            ends = (
-                (constraint.lower_bound, constraint.upper_bound) if plain else (-math.inf, math.inf)
-            )
-            low, high = (
-                torch.as_tensor(end).expand(parameter.shape).flatten().tolist() for end in ends
-            )
-            bounds += zip(low, high, strict=True)
+        logarithm = getattr(constraint, "_transform", None) is torch.exp
+        low, high = -math.inf, math.inf
+        if name == "log_noise":
+            low, high = (math.log(share * variance) for share in NOISE_SHARES)
+        elif logarithm or name.endswith("raw_correlation"):
+            low, high = origins[name] - _LOG_RANGE, origins[name] + _LOG_RANGE
+        elif constraint is not None and not constraint.enforced:  # left for the optimiser to keep
+            low, high = constraint.lower_bound, constraint.upper_bound
+        lows, highs = (torch.zeros_like(parameter).add_(end).flatten() for end in (low, high))
+        bounds += zip(lows.tolist(), highs.tolist(), strict=True)
     return bounds
 
 
 def _maximise(model: _Model, start: Kernel, variance: float, steps: int) -> float:
-    from linear_operator.utils.errors import NanError, NotPSDError
     from scipy.optimize import minimize
 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -248,8 +225,8 @@ def _maximise(model: _Model, start: Kernel, variance: float, steps: int) -> floa
             with torch.enable_grad():
                 value = -model.objective()
                 gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
-        except (NanError, NotPSDError, ValueError):  # a step too far: make the search back off
-            return min(best[0], 1e10) + 10, np.zeros_like(vector)
+        except (torch.linalg.LinAlgError, ValueError):  # type: ignore[attr-defined]
+            return min(best[0], 1e10) + 10, np.zeros_like(vector)  # too far: make it back off
         best = min(best, (value.item(), vector.copy()), key=lambda pair: pair[0])
         return value.item(), torch.cat([g.flatten() for g in gradients]).cpu().numpy()
 
@@ -262,12 +239,11 @@ def _maximise(model: _Model, start: Kernel, variance: float, steps: int) -> floa
 
 
 def _warn_if_only_noise(model: _Model, variance: float) -> None:
-    (x,) = model.train_inputs
-    gram = as_covariance(model.kernel, x).matrix(x)
+    gram = model.gram()
     shared = (gram - gram.diagonal().diag()).abs().amax(1).median().item()
     if shared < 0.02 * variance:
         warn(
-            f"The {len(x)} measurements show almost no correlation between points, so the fitted "
-            "kernel says little about where to measure. Add measurements closer together, or set "
-            "the lengthscale yourself."
+            f"The {len(gram)} measurements show almost no correlation between points, so the "
+            "fitted kernel says little about where to measure. Add measurements closer together, "
+            "or set the lengthscale yourself."
         )

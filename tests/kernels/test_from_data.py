@@ -39,6 +39,23 @@ def test_fit_is_at_least_as_likely_as_scikit_learns():
     assert fitted.log_likelihood == approx(density.logpdf(y))
 
 
+def test_priors_count_as_in_gpytorch():
+    class Model(gpytorch.models.ExactGP):
+        def forward(self, x):
+            return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], self.kernel(x))
+
+    x, y = draw(40)
+    base = K.RBFKernel(lengthscale_prior=gpytorch.priors.GammaPrior(400.0, 4000.0))
+    fitted = et.kernels.fit(x, y, kernel=K.ScaleKernel(base), noise=0.04)
+    likelihood = gpytorch.likelihoods.FixedNoiseGaussianLikelihood(torch.full_like(y, 0.04))
+    model = Model(x, y - fitted.mean, likelihood)
+    model.kernel = fitted.kernel
+    value = gpytorch.mlls.ExactMarginalLogLikelihood(likelihood, model)(model(x), y - fitted.mean)
+    slopes = torch.autograd.grad(value, list(fitted.kernel.parameters()))
+    assert max(slope.abs().max() for slope in slopes) < 1e-3
+    assert fitted.kernel.base_kernel.lengthscale.item() == approx(0.1, rel=0.3)
+
+
 def test_fit_does_not_depend_on_units():
     x, y = draw(60)
     plain, scaled = et.kernels.fit(x, y), et.kernels.fit(4e6 + 1e4 * x, 1e-5 * y)

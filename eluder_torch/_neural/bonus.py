@@ -26,6 +26,9 @@ Form = Literal["gain", "elliptical"]
 Memory = Literal["episodic", "lifelong", "shared"]
 
 _LARGEST_ENTRY = 1e12  # of features/√noise; beyond it rounding would count as novelty
+# The stored format. Each history is a W = base·(I − leftᵀ·right) with W·Wᵀ = (I + ΦᵀΦ/noise)⁻¹, as
+# `RunningRoots.terms` shapes them, and `totals` is the count and the sum of the raw bonuses.
+_SETTINGS, _STATE = ("format_version", "noise", "elliptical"), ("base", "left", "right", "totals")
 
 
 class ExplorationBonus(nn.Module):
@@ -72,15 +75,12 @@ class ExplorationBonus(nn.Module):
         require_flag(normalize, "normalize")
         self.form, self.memory, self.normalize = form, memory, bool(normalize)
         self._histories = 1 if memory == "shared" else self.envs
-        require_memory(
-            self._histories * self.dim**2,
-            torch.device("cpu"),
-            f"A bonus with dim={self.dim:,} and envs={self.envs:,}",
-            'Use fewer features, or memory="shared".',
-        )
+        what = f"A bonus with dim={self.dim:,} and envs={self.envs:,}"
+        remedy = 'Use fewer features, or memory="shared".'
+        require_memory(self._histories * self.dim**2, torch.device("cpu"), what, remedy)
         # Not buffers, which .half() would round and DDP would overwrite with rank 0's.
-        self._roots = RunningRoots.empty(self._histories, self.dim)
-        self._totals = torch.zeros(2, dtype=torch.float64)  # count and sum of the raw bonuses
+        self._roots = RunningRoots(self._histories, self.dim)
+        self._totals = torch.zeros(2, dtype=torch.float64)
 
     def extra_repr(self) -> str:
         names = ("noise", "envs", "form", "memory", "normalize")
@@ -196,7 +196,7 @@ class ExplorationBonus(nn.Module):
                 f"noise={self.noise:g}. Scale the features down, or raise noise."
             )
         if x.device != self._totals.device:
-            self._roots, self._totals = self._roots.to(x.device), self._totals.to(x.device)
+            self._set_state([tensor.to(x.device) for tensor in self._state()])
         return x.to(torch.float64, copy=True).mul_(self.noise**-0.5)
 
     def _absorb(self, rows: Tensor, ends: Tensor | None) -> Tensor:
@@ -220,53 +220,34 @@ class ExplorationBonus(nn.Module):
         count, total = totals[:, :1], totals[:, 1:]
         return torch.where(total > 0, raw / total * count, 0)
 
-    def _settings(self) -> dict[str, Tensor]:
-        return {
-            "format_version": torch.tensor(FORMAT_VERSION),
-            "noise": torch.tensor(self.noise, dtype=torch.float64),
-            "elliptical": torch.tensor(self.form == "elliptical"),
-        }
+    def _state(self) -> list[Tensor]:
+        return [*self._roots.terms(), self._totals]
+
+    def _set_state(self, state: list[Tensor]) -> None:
+        *terms, self._totals = state
+        self._roots.set_terms(*terms)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        roots = self._roots
-        base = roots.left.new_zeros(0, self.dim, self.dim) if roots.base is None else roots.base
-        state = {"base": base, "left": roots.left, "right": roots.right, "totals": self._totals}
-        for name, tensor in {**self._settings(), **state}.items():
-            destination[prefix + name] = tensor.clone()
+        values = FORMAT_VERSION, np.float64(self.noise), self.form == "elliptical", *self._state()
+        for name, value in zip(_SETTINGS + _STATE, values, strict=True):
+            destination[prefix + name] = torch.as_tensor(value).clone()
 
     @detached
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        names = [*self._settings(), "base", "left", "right", "totals"]
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
+        names, (_metadata, _strict, missing_keys, *_) = _SETTINGS + _STATE, others
         saved = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         require_version(int(saved.get("format_version", FORMAT_VERSION)), "The saved bonus")
         rest = {key: v for key, v in state_dict.items() if key[len(prefix) :] not in names}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        if missing := [prefix + name for name in names if name not in saved]:
-            missing_keys += missing
-            return
-        base, left, right, totals = self._checked_state(saved)
-        self._roots, self._totals = RunningRoots(base if len(base) else None, left, right), totals
+        super()._load_from_state_dict(rest, prefix, *others)
+        missing_keys += [prefix + name for name in names if name not in saved]
+        if len(saved) == len(names):
+            self._set_state(self._checked_state(saved))
 
     def _checked_state(self, saved: dict[str, Tensor]) -> list[Tensor]:
-        names = ("base", "left", "right", "totals")
-        base, left, right, totals = (saved[name] for name in names)
+        state = base, left, right, totals = [saved[name] for name in _STATE]
         if not (
-            all(
-                saved[name].dtype == torch.float64 and saved[name].isfinite().all()
-                for name in names
-            )
+            all(tensor.dtype == torch.float64 and tensor.isfinite().all() for tensor in state)
             and left.ndim == 3
             and (right.shape, totals.shape) == (left.shape, (2,))
             and base.shape in [(count, left.shape[2], left.shape[2]) for count in (0, len(left))]
@@ -283,7 +264,7 @@ class ExplorationBonus(nn.Module):
                 f"The saved bonus has (dim, histories, noise, form) = {theirs}, but this one has "
                 f"{ours}. Build it with the arguments of the saved one."
             )
-        return [saved[name].to(self._totals.device, copy=True) for name in names]
+        return [tensor.to(self._totals.device, copy=True) for tensor in state]
 
 
 def _as_mask(value: Any, name: str, shape: tuple[int, ...]) -> Tensor:

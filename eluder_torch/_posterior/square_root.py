@@ -55,41 +55,45 @@ def _shrinkage(corner: Tensor, projected: Tensor) -> tuple[Tensor, Tensor]:
 class RunningRoots:
     """A batch of roots for streams of rows, each held as base·(I − leftᵀ·right).
 
-    Updates pile up in `left` and `right` and reach `base` many at a time. So a row costs one read
-    of a d×d matrix, not two reads and a write, and none while `base` is the identity (None).
+    This is the update of `absorb`, scheduled for speed. Updates pile up in `left` and `right` and
+    reach `base` many at a time. So a row costs one read of a d×d matrix, not two reads and a
+    write, and none while `base` is the identity (None). It gives no bound on its rounding.
     """
 
     _PENDING = 32
     _BLOCK = 100  # rows to a factorisation
     _LAST_BLOCK = 256  # the same, if no history outlives them
 
-    def __init__(self, base: Tensor | None, left: Tensor, right: Tensor) -> None:
-        self.base, self.left, self.right = base, left, right
+    def __init__(self, count: int, dims: int) -> None:
+        self._base: Tensor | None = None
+        self._left = self._right = torch.zeros(count, 0, dims, dtype=torch.float64)
 
-    @classmethod
-    def empty(cls, count: int, dims: int, device: torch.device | None = None) -> "RunningRoots":
-        nothing = torch.zeros(count, 0, dims, dtype=torch.float64, device=device)
-        return cls(None, nothing, nothing)
+    def terms(self) -> list[Tensor]:
+        """base (count, d, d), where a count of 0 is the identity; left and right (count, k, d)."""
+        dims = self._left.shape[-1]
+        base = self._left.new_zeros(0, dims, dims) if self._base is None else self._base
+        return [base, self._left, self._right]
 
-    def to(self, device: torch.device) -> "RunningRoots":
-        base = None if self.base is None else self.base.to(device)
-        return RunningRoots(base, self.left.to(device), self.right.to(device))
+    def set_terms(self, base: Tensor, left: Tensor, right: Tensor) -> None:
+        self._base, self._left, self._right = base if len(base) else None, left, right
 
     def forget(self, which: Tensor) -> None:
         """Empty the histories where the mask `which` holds."""
         indices = which.nonzero()[:, 0]
         if len(indices) == len(which):
-            self.base = None
-            self.left = self.right = self.left[:, :0].clone()
+            self._base = None
+            self._left = self._right = self._left[:, :0].clone()
         elif len(indices):
-            self.left, self.right = (m.index_fill(0, indices, 0) for m in (self.left, self.right))
-            if self.base is not None:
-                self.base[indices] = identity(self.base.shape[-1], self.base)
+            self._left, self._right = (
+                m.index_fill(0, indices, 0) for m in (self._left, self._right)
+            )
+            if self._base is not None:
+                self._base[indices] = identity(self._base.shape[-1], self._base)
 
     def project(self, rows: Tensor) -> Tensor:
         """rows·W, for rows (batch, n, d). Its squared norms are the variances over the noise."""
-        projected = rows if self.base is None else rows @ self.base
-        return _through(projected, self.left, self.right)
+        projected = rows if self._base is None else rows @ self._base
+        return _through(projected, self._left, self._right)
 
     def add(self, rows: Tensor, ends: Tensor | None = None, group: int = 1) -> Tensor:
         """Absorb rows (batch, n, d), and return each one's variance/noise given those before it.
@@ -144,17 +148,17 @@ class RunningRoots:
         return torch.cat(found, 1)
 
     def _append(self, left: Tensor, right: Tensor) -> None:
-        if self.left.shape[1]:
-            left = torch.cat([self.left, _through(left, self.right, self.left)], 1)
-            right = torch.cat([self.right, right], 1)
+        if self._left.shape[1]:
+            left = torch.cat([self._left, _through(left, self._right, self._left)], 1)
+            right = torch.cat([self._right, right], 1)
         if left.shape[1] >= self._PENDING:
-            if self.base is None:
-                self.base = -left.mT @ right
-                diagonal(self.base).add_(1)
+            if self._base is None:
+                self._base = -left.mT @ right
+                diagonal(self._base).add_(1)
             else:
-                self.base.baddbmm_(self.base @ left.mT, right, alpha=-1)
+                self._base.baddbmm_(self._base @ left.mT, right, alpha=-1)
             left = right = left[:, :0].clone()
-        self.left, self.right = left, right
+        self._left, self._right = left, right
 
 
 def _through(rows: Tensor, first: Tensor, second: Tensor) -> Tensor:

@@ -23,7 +23,6 @@ class Factor(ABC):
     """What the two forms share. `pool_variance` has shape (*batch, N)."""
 
     least_noise: float | None = None  # of all later points, if known: saves asking the device
-    _raised: Tensor | bool = False
 
     def __init__(
         self, covariance: Covariance, pool: Tensor, prior: Tensor, batch: tuple[int, ...]
@@ -32,11 +31,6 @@ class Factor(ABC):
         self.pool_variance = prior.expand(*batch, -1).clone()
         self.size = 0
         self._trace = prior.new_zeros(batch)  # of K/noise
-
-    @property
-    def unresolved(self) -> bool:
-        """Whether some noise was below rounding, and was raised to that level."""
-        return bool(self._raised)
 
     def add(self, x: Tensor, noise: Tensor) -> Tensor:
         """Observe x (b, d) with noise (*batch, b). Returns the increments of the gain."""
@@ -85,6 +79,11 @@ class Factor(ABC):
         relative = self._relative_error(excess + self.size + 1, noise) + 16 * ROUNDOFF
         # Increments are taken by log1p, so the error in a small one is small too.
         return relative / (1 - relative) * min(1.0, 2 * excess) if relative < 0.5 else math.inf
+
+    @property
+    @abstractmethod
+    def unresolved(self) -> bool:
+        """Whether some noise was too small for float64, so that values are only estimates."""
 
     @abstractmethod
     def _relative_error(self, trace: float, noise: float) -> float: ...

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._covariance.forms import Features
+from .._covariance.forms import Covariance
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import log_pivots, plus_identity, solve_lower
 from .._util.memory import chunks, joined, require_memory
@@ -14,25 +14,22 @@ from .square_root import absorb
 
 
 class FeatureFactor(Factor):
-    """The d×d form: W with W·Wᵀ = (I + ΦᵀΦ/noise)⁻¹."""
+    """The d×d form: `weight_root` is W with W·Wᵀ = (I + ΦᵀΦ/noise)⁻¹."""
 
+    keeps_features = True  # only `mean` needs them
     _BLOCK = 64
     _SAFE_BULK = 1e-6  # rounding error of a d×d Gram matrix
     _SAFE_DRIFT = 1e-8  # error of a downdated pool variance, relative to the noise
 
     def __init__(
-        self, covariance: Features, pool: Tensor, prior: Tensor, batch: tuple[int, ...] = ()
+        self, covariance: Covariance, pool: Tensor, prior: Tensor, batch: tuple[int, ...] = ()
     ) -> None:
         super().__init__(covariance, pool, prior, batch)
         self._embed = covariance.embed
-        dims = self._embed(pool[:0]).shape[-1]
-        require_memory(
-            3 * math.prod(batch) * dims**2,
-            pool.device,
-            f"A posterior on {dims:,} features",
-            "Use fewer features.",
-        )
-        self._root = plus_identity(prior.new_zeros(*batch, dims, dims))
+        dims = covariance.feature_count(pool)
+        what = f"A posterior on {dims:,} features"
+        require_memory(3 * math.prod(batch) * dims**2, pool.device, what, "Use fewer features.")
+        self.weight_root = plus_identity(prior.new_zeros(*batch, dims, dims))
         self._history: list[tuple[Tensor, Tensor]] = []
         self._largest_prior = prior.max().item() if len(prior) else 0.0
         self._updates, self._block_error, self._pool_error = 0, 0.0, 0.0
@@ -47,11 +44,12 @@ class FeatureFactor(Factor):
         whitened = features * noise.rsqrt()[..., None]
         steps = []
         for block in whitened.split(self._BLOCK, -2):
-            self._root, taken = absorb(self._root, block)
+            self.weight_root, taken = absorb(self.weight_root, block)
             steps += taken
         self._updates += len(steps)
         self._block_error += sum(step.error for step in steps)
-        self._history.append((features.clone(), noise.clone()))
+        if self.keeps_features:
+            self._history.append((features.clone(), noise.clone()))
 
         count, dims = features.shape
         error = self._pool_error + 2 * (count + dims) * ROUNDOFF * self._largest_prior
@@ -64,15 +62,15 @@ class FeatureFactor(Factor):
         return torch.cat([step.increments for step in steps], -1)
 
     def add_in_bulk(self, indices: Tensor, noise: Tensor) -> float:
-        count, dims = len(indices), self._root.shape[-1]
+        count, dims = len(indices), self.weight_root.shape[-1]
         features = self._embed(self.pool[indices])
-        projected = (features * noise.rsqrt()[:, None]) @ self._root
+        projected = (features * noise.rsqrt()[:, None]) @ self.weight_root
         squares = projected.square().sum(0)
         error = (count + dims) * ROUNDOFF * squares.sum().item()
         if count < dims or error > self._SAFE_BULK:
             return super().add_in_bulk(indices, noise)
         corner = torch.linalg.cholesky(plus_identity(projected.mT @ projected))
-        self._root = solve_lower(corner, self._root.mT).mT
+        self.weight_root = solve_lower(corner, self.weight_root.mT).mT
         self._updates, self._block_error = self._updates + 1, self._block_error + error
         self._history.append((features, noise.clone()))
         self._count(self.pool_prior[indices], noise)
@@ -89,18 +87,22 @@ class FeatureFactor(Factor):
 
         return joined(map(norms, chunks(len(x), each, least=1024, device=x.device)), len(x))
 
+    @property
+    def unresolved(self) -> bool:
+        return self.rounding(0.0, math.inf) > 0.1
+
     def _relative_error(self, trace: float, noise: float) -> float:
-        each_update = 4 * (self._root.shape[-1] + 4) * ROUNDOFF * math.sqrt(trace)
+        each_update = 4 * (self.weight_root.shape[-1] + 4) * ROUNDOFF * math.sqrt(trace)
         return (self._updates + 1) * each_update + self._block_error + self._pool_error / noise
 
     def variance(self, x: Tensor) -> Tensor:
-        return self._squared_norms(x, self._root)
+        return self._squared_norms(x, self.weight_root)
 
     def joint(self, x1: Tensor, x2: Tensor) -> Tensor:
         return self.root(x1) @ self.root(x2).mT
 
     def root(self, x: Tensor) -> Tensor:
-        return self._embed(x) @ self._root
+        return self._embed(x) @ self.weight_root
 
     def mean(self, y: Tensor, x: Tensor | None) -> Tensor:
         query = self._embed(self.pool if x is None else x)
@@ -109,12 +111,12 @@ class FeatureFactor(Factor):
         if len(self._history) > 1:
             features, noise = zip(*self._history, strict=True)
             self._history = [(torch.cat(features), torch.cat(noise, -1))]
-        seen, variances = self._history[0]
-        return query @ (self._root @ ((seen @ self._root).mT @ (y / variances[..., None])))
+        (seen, variances), root = self._history[0], self.weight_root
+        return query @ (root @ ((seen @ root).mT @ (y / variances[..., None])))
 
     def covariance_with(self, index: Index) -> Tensor:
-        return (self._root @ self.root(self.pool[index]).mT)[..., 0]
+        return (self.weight_root @ self.root(self.pool[index]).mT)[..., 0]
 
     def leave_one_out(self, indices: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         own = self.root(self.pool[indices]) * noise.rsqrt()[:, None]
-        return 1 - own.square().sum(-1), (own @ self._root.mT) @ self._embed(self.pool).mT
+        return 1 - own.square().sum(-1), (own @ self.weight_root.mT) @ self._embed(self.pool).mT

@@ -24,6 +24,8 @@ from .factor import Factor, Index
 class KernelFactor(Factor):
     """The n×n form: L with L·Lᵀ = K + noise, and L⁻¹·K(history, pool)."""
 
+    _raised: Tensor | bool = False  # whether some noise was raised to the level of rounding
+
     def __init__(
         self,
         covariance: Covariance,
@@ -105,9 +107,8 @@ class KernelFactor(Factor):
                 rows.addmm_(cross.mT, earlier, alpha=-1)
             self._rows[..., old:new, part] = rows = _forward_substitute(corner, rows)
             explained.append(rows.square_().sum(-2))
-        remaining = self.pool_variance - (
-            torch.cat(explained, -1) if explained[1:] else explained[0]
-        )
+        lost = torch.cat(explained, -1) if explained[1:] else explained[0]
+        remaining = self.pool_variance - lost
         self._require_non_negative(remaining, self.pool_prior)
 
         self.pool_variance = remaining.clamp_min_(0)
@@ -138,6 +139,10 @@ class KernelFactor(Factor):
         if not self.covariance.known_psd and (variance < -PSD_TOLERANCE * prior.abs()).any():
             raise not_psd(f"a posterior variance is {variance.min().item():.3g}")
 
+    @property
+    def unresolved(self) -> bool:
+        return bool(self._raised)
+
     def _relative_error(self, trace: float, noise: float) -> float:
         entries = self.covariance.entry_error(self.pool.shape[-1]) + self._column_error
         return math.inf if self.unresolved else (entries + (self.size + 4) * ROUNDOFF) * trace
@@ -155,6 +160,8 @@ class KernelFactor(Factor):
         return self.covariance.matrix(x1, x2) - left.mT @ right
 
     def root(self, x: Tensor) -> Tensor:
+        what, remedy = f"A joint draw at {len(x):,} points", "Pass fewer as x, or to ask as arms."
+        require_memory(4 * len(x) ** 2, x.device, what, remedy)
         # Posterior covariances are singular as a rule; eigenvalues need no jitter.
         values, vectors = torch.linalg.eigh(self.joint(x, x))
         root: Tensor = vectors * values.clamp_min(0).sqrt()[..., None, :]

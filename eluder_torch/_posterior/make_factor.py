@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._covariance.forms import Covariance, Features
+from .._covariance.forms import Covariance
 from .factor import Factor
 from .feature_factor import FeatureFactor
 from .kernel_factor import KernelFactor
@@ -11,9 +11,8 @@ _FEATURE_FORM_UP_TO = 1024  # features; beyond this d×d is used only when n is 
 
 
 def uses_feature_form(covariance: Covariance, pool: Tensor, capacity: int) -> bool:
-    return isinstance(covariance, Features) and (
-        covariance.embed(pool[:0]).shape[-1] <= max(_FEATURE_FORM_UP_TO, capacity)
-    )
+    most = max(_FEATURE_FORM_UP_TO, capacity)
+    return covariance.explicit and covariance.feature_count(pool) <= most
 
 
 def make_factor(
@@ -27,6 +26,6 @@ def make_factor(
 ) -> Factor:
     """An empty factor in the cheaper form, for about `capacity` points. `pool` may be empty."""
     prior = covariance.diagonal(pool) if prior is None else prior
-    if isinstance(covariance, Features) and uses_feature_form(covariance, pool, capacity):
+    if uses_feature_form(covariance, pool, capacity):
         return FeatureFactor(covariance, pool, prior, batch)
     return KernelFactor(covariance, pool, prior, batch, capacity, slack)

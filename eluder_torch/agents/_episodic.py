@@ -1,18 +1,17 @@
 """An agent that plans at the start of each episode, and learns at its end."""
 
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import torch
 
-from .._io.states import require_stamp, stamped
-from .._rollout.agent import Agent, Array, Env, Policy
+from .._io.states import stamped
+from .._rollout.agent import Array, Env, Policy
 from .._rollout.loop import as_reward
 from .._rollout.tables import TablePolicy
 from .._util.seeds import stream
 from ._spaces import Spaces
+from ._stored import Schema, StoredAgent, as_arrays, as_plain, restore, saved
 
 
 class Transitions(NamedTuple):
@@ -33,31 +32,9 @@ class Replanning:
     """Marks a policy that searches anew at each step, so that it cannot be evaluated in a batch."""
 
 
-def load_or_restore(agent: Agent, load: Callable[[dict[str, Any]], None], state: Any) -> None:
-    """A state that fails half-way leaves the agent as it was."""
-    before = agent.state_dict()
-    require_stamp(state, before["identity"])
-    try:
-        load(state)
-    except (KeyError, IndexError, AttributeError, TypeError, ValueError, RuntimeError) as error:
-        load(before)
-        raise ValueError(
-            f"state does not fit this agent ({type(error).__name__}: {error}). Pass the whole "
-            "state_dict of one that was built with the same arguments."
-        ) from error
-
-
-def as_plain(values: Any) -> Any:
-    """Arrays as tensors, which load with weights_only=True."""
-    return [torch.tensor(v) if isinstance(v, np.ndarray) else v for v in values]
-
-
-def as_arrays(values: Any) -> Any:
-    return [v.cpu().numpy().copy() if isinstance(v, torch.Tensor) else v for v in values]
-
-
-class EpisodicAgent(Agent):
+class EpisodicAgent(StoredAgent):
     horizon: int
+    _KNOWLEDGE: ClassVar[Schema]  # where all that was learned is
 
     def __init__(self, spaces: Spaces, horizon: int, seed: int) -> None:
         self._spaces, self.horizon, self._rng = spaces, horizon, stream(seed, "agent")
@@ -82,12 +59,6 @@ class EpisodicAgent(Agent):
     @abstractmethod
     def _identity(self) -> list[Any]:
         """Names that a stored state must share. They are part of the format."""
-
-    @abstractmethod
-    def _knowledge(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def _load_knowledge(self, state: dict[str, Any]) -> None: ...
 
     def check_env(self, env: Env) -> None:
         self._spaces.require_same(Spaces(env), "The agent", "env")
@@ -174,7 +145,7 @@ class EpisodicAgent(Agent):
         planned = self._policy is not None
         return stamped(
             [*self._identity(), *self._spaces.identity, self.horizon],
-            knowledge=self._knowledge(),
+            knowledge=saved(self, self._KNOWLEDGE),
             episodes=self._episodes,
             generator=self._rng_at_start if planned else self._rng.bit_generator.state,
             first_state=as_plain([self._first_state]) if planned else [],
@@ -182,11 +153,8 @@ class EpisodicAgent(Agent):
             asked=[as_plain(query) for query in self._asked],
         )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_or_restore(self, self._load, state)
-
     def _load(self, state: dict[str, Any]) -> None:
-        self._load_knowledge(state["knowledge"])
+        restore(self, self._KNOWLEDGE, state["knowledge"])
         self._episodes, self._rng.bit_generator.state = int(state["episodes"]), state["generator"]
         self._steps = [as_arrays(step) for step in state["steps"]]
         self._asked = [as_arrays(query) for query in state["asked"]]
@@ -195,10 +163,3 @@ class EpisodicAgent(Agent):
             self._rng_at_start = state["generator"]
             (self._first_state,) = as_arrays(state["first_state"])
         self._replan()
-
-
-def stored_like(value: torch.Tensor, current: Any) -> Array:
-    """A copy of a stored tensor, which must have the shape of the array that it replaces."""
-    if tuple(value.shape) != tuple(current.shape):
-        raise ValueError(f"an array has shape {tuple(value.shape)}, not {tuple(current.shape)}")
-    return value.cpu().numpy().copy()

@@ -25,8 +25,8 @@ class RewardRange:
         self._moments += len(rewards), rewards.sum(), rewards @ rewards
         count, total, squares = self._moments.tolist()
         mean = total / count
-        doubt = 5 * math.sqrt(max(squares / count - mean**2, 0) / count)
-        margin = doubt + 0.01 * (self.high - self.low)
+        sampling_error = 5 * math.sqrt(max(squares / count - mean**2, 0) / count)
+        margin = sampling_error + 0.01 * (self.high - self.low)
         if count >= 20 and not self.low - margin <= mean <= self.high + margin:
             self._moments = None
             warn(
@@ -36,7 +36,7 @@ class RewardRange:
 
 
 def greedy(q: Array, rng: np.random.Generator) -> Array:
-    """The best action along the last axis. Optimism makes ties common, so they go by lot."""
+    """The best action along the last axis. Optimism makes ties common, so they go at random."""
     tied = q >= q.max(-1, keepdims=True) - 1e-12 * np.abs(q).max(-1, keepdims=True)
     return np.where(tied, rng.random(q.shape), -1).argmax(-1)  # type: ignore[no-any-return]
 

@@ -1,12 +1,10 @@
 """Planners: exact for tables, Riccati for linear systems, and a search for anything else."""
 
 import reprlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._rollout.agent import Array, Env, Policy
 from .._rollout.riccati import RiccatiPolicy
@@ -14,7 +12,7 @@ from .._rollout.tables import TablePolicy, action_values
 from .._util.checks import as_count
 from .._util.modes import detached
 from ._episodic import Replanning
-from ._models.model import Planner
+from ._models.model import Planner, System
 from ._spaces import Continuous, Finite, continuous, finite
 
 _CORRELATION = 0.7  # of the search's noise between steps: smooth plans reach farther
@@ -104,11 +102,7 @@ class _Search(Replanning):
     """Controls lie in [−1, 1]. The last `extra` of them go to the system as a third argument."""
 
     def __init__(
-        self,
-        planner: CrossEntropy,
-        system: Callable[..., tuple[Tensor, Tensor, Tensor]],
-        rng: np.random.Generator,
-        extra: int,
+        self, planner: CrossEntropy, system: System, rng: np.random.Generator, extra: int
     ) -> None:
         self._planner, self._system, self._rng = planner, system, rng
         self._codec = planner._spaces.actions

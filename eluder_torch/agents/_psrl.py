@@ -37,6 +37,8 @@ class PSRL(EpisodicAgent):
         True
     """
 
+    _KNOWLEDGE = "model"
+
     def __init__(self, model: Model, planner: Planner, *, seed: int = 0) -> None:
         for name, part, kind in (("model", model, Model), ("planner", planner, Planner)):
             if not isinstance(part, kind) or not hasattr(part, "_spaces"):
@@ -164,9 +166,3 @@ class PSRL(EpisodicAgent):
 
     def _identity(self) -> list[Any]:
         return ["PSRL", type(self.model).__name__]
-
-    def _knowledge(self) -> dict[str, Any]:
-        return self.model.state_dict()
-
-    def _load_knowledge(self, state: dict[str, Any]) -> None:
-        self.model.load_state_dict(state)

@@ -22,7 +22,7 @@ class Finite:
     """Discrete, MultiDiscrete or a Tuple of Discrete, numbered from 0."""
 
     def __init__(self, space: Any, name: str) -> None:
-        self.space, self._name = space, name
+        self.space, self.name = space, name
         self._single = isinstance(space, _spaces.Discrete)
         if isinstance(space, _spaces.Tuple):
             sizes, starts = [part.n for part in space], [part.start for part in space]
@@ -31,7 +31,7 @@ class Finite:
         self._shape = np.shape(sizes)
         self._sizes, self._starts = np.ravel(sizes), np.ravel(starts)
         self.size = self.width = math.prod(self._sizes.tolist())
-        self._start = int(self._starts[0])
+        self._start, self.columns = int(self._starts[0]), len(self._sizes)  # of `coordinates`
         self.plain = self.size * (self._single and self._start == 0)  # these are their own indices
         self.identity: list[Any] = ["finite", self._sizes.tolist(), self._starts.tolist()]
 
@@ -49,7 +49,7 @@ class Finite:
             index = -1
         if not 0 <= index < self.size:
             raise ValueError(
-                f"{self._name} is {reprlib.repr(value)}. Pass a member of {self.space}."
+                f"{self.name} is {reprlib.repr(value)}. Pass a member of {self.space}."
             )
         return index
 
@@ -77,11 +77,11 @@ class Continuous:
     plain = 0
 
     def __init__(self, space: Any, name: str) -> None:
-        self.space, self._name = space, name
+        self.space, self.name = space, name
         low, high = space.low.astype(float).ravel(), space.high.astype(float).ravel()
         self.low, self.high = low, high
         self.bounded = (low > -_HUGE) & (high < _HUGE)
-        self.width = len(low)
+        self.width = self.columns = len(low)
         self.identity: list[Any] = ["box", list(space.shape)]
 
     def encode(self, value: Any) -> Array:
@@ -89,11 +89,11 @@ class Continuous:
         try:
             vector = np.array(plain, dtype=float)
         except (TypeError, ValueError):
-            raise TypeError(f"{self._name} is {reprlib.repr(value)}. Pass numbers.") from None
+            raise TypeError(f"{self.name} is {reprlib.repr(value)}. Pass numbers.") from None
         if vector.shape != self.space.shape:
-            raise ValueError(f"{self._name} has shape {vector.shape}. Pass {self.space.shape}.")
+            raise ValueError(f"{self.name} has shape {vector.shape}. Pass {self.space.shape}.")
         if not np.isfinite(vector).all():
-            raise ValueError(f"{self._name} is {reprlib.repr(vector.tolist())}. It must be finite.")
+            raise ValueError(f"{self.name} is {reprlib.repr(vector.tolist())}. It must be finite.")
         return vector.ravel()
 
     def decode(self, vector: Array) -> Array:
@@ -143,17 +143,15 @@ class Spaces:
 
 
 def finite(codec: Codec, who: str, remedy: str) -> Finite:
-    if not isinstance(codec, Finite):
-        raise TypeError(
-            f"{who} needs a discrete {codec._name} space, but it is {codec.space}. {remedy}"
-        )
-    return codec
+    if isinstance(codec, Finite):
+        return codec
+    raise TypeError(f"{who} needs a discrete {codec.name} space, but it is {codec.space}. {remedy}")
 
 
 def continuous(codec: Codec, who: str, remedy: str) -> Continuous:
-    if not isinstance(codec, Continuous):
-        raise TypeError(f"{who} needs a Box {codec._name} space, but it is {codec.space}. {remedy}")
-    return codec
+    if isinstance(codec, Continuous):
+        return codec
+    raise TypeError(f"{who} needs a Box {codec.name} space, but it is {codec.space}. {remedy}")
 
 
 def horizon_of(env: Env, horizon: int | None) -> int:

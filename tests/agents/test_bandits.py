@@ -159,6 +159,24 @@ def test_a_trained_kernel_is_noticed():
     torch.testing.assert_close(agent.predict()[0], dense(arms, y, arms, 0.04)[0])
 
 
+def test_thompson_draws_follow_a_trained_kernel():
+    arms, kernel = rand(30, 2), et.kernels.RBF(5.0)
+    agent, twin = (GPThompson(arms, kernel=kernel, noise=0.1) for _ in range(2))
+    start = agent.state_dict()["generator"]
+    agent.cancel(agent.ask())
+    kernel.base_kernel.lengthscale = torch.tensor(0.1, dtype=torch.float64)
+    agent._rng.bit_generator.state = start
+    assert torch.equal(agent.ask(20), twin.ask(20))
+
+
+@pytest.mark.parametrize("kernel", [None, et.kernels.RBF(0.3)])
+def test_noise_below_rounding_warns_and_the_value_is_kept(kernel):
+    agent = ucb([[1.0, 2, 3]], kernel=kernel, noise=1e-30)
+    with pytest.warns(et.PrecisionWarning, match="noise=1e-30"):
+        agent.tell([[1.0, 2, 3]], [1.0])
+    assert len(agent) == 1
+
+
 @pytest.mark.parametrize("unit", [1, 1e4])
 def test_refitting_finds_the_scale_and_leaves_the_users_kernel(unit):
     x, kernel = rand(40, 1), et.kernels.RBF(0.02)

@@ -1,6 +1,7 @@
-"""One contract for both forms of the factor."""
+"""One contract for every form of the growing factor, and what `Posterior` adds to it."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from pytest import approx
 import eluder_torch as et
 from eluder_torch._covariance.recognise import as_scalar_covariance
 from eluder_torch._posterior.make_factor import make_factor
+from eluder_torch.agents._models.regression import Regression
 
 import oracles
 from oracles import Spec, exact_gain, f64, point_sets, rand, specs
@@ -21,6 +23,99 @@ forms = pytest.mark.parametrize(
     [(Spec("matern52"), 3), (Spec("features"), 3), (Spec("features"), 1100)],
     ids=["kernel", "few features", "many features"],
 )
+
+NOISE = 0.05
+MATERN, FEATURES = Spec("matern52"), Spec("features")
+
+
+# Each of these takes in blocks of pool rows, and after each yields the gain and pool variances.
+def through_factor(spec, pool, blocks, batch=()):
+    factor, gain = make_factor(as_scalar_covariance(spec.kernel(), pool), pool, batch=batch), 0.0
+    noise = f64([[1.0], [NOISE]]) if batch else f64(NOISE)
+    for block in blocks:
+        gain = gain + factor.add_from_pool(block, noise).sum(-1)
+        yield (gain[1], factor.pool_variance[1]) if batch else (gain, factor.pool_variance)
+
+
+def through_batch(spec, pool, blocks):
+    return through_factor(spec, pool, blocks, batch=(2,))
+
+
+def through_posterior(spec, pool, blocks):
+    posterior = et.Posterior(spec.kernel(), noise=NOISE)
+    for block in blocks:
+        posterior.add(pool[block])
+        yield posterior.gain, posterior.variance(pool)
+
+
+def through_bandit(spec, pool, blocks):
+    agent = et.agents.GPUCB(pool, kernel=spec.kernel(), noise=NOISE, beta=1)
+    for block in blocks:
+        agent.tell(pool[block], torch.zeros(len(block)))
+        yield agent.gain, agent.predict()[1].square()
+
+
+def through_kovi(spec, pool, blocks):
+    agent = et.agents.KOVI(et.envs.RiverSwim(), kernel=spec.kernel(), noise=NOISE)
+    for last in range(len(blocks)):
+        seen, counts = torch.cat(blocks[: last + 1]).unique(return_counts=True)
+        ridge = agent._estimator(pool[seen], counts.double(), pool)
+        yield agent._gain(pool[seen], counts.double()), (ridge.bonus(None) / ridge.radius).square()
+
+
+def through_regression(spec, pool, blocks):
+    regression = Regression(pool.shape[1], 2, f64([1.0, NOISE]))
+    for block in blocks:
+        regression.add(pool[block], pool.new_zeros(len(block), 2))
+        yield regression.gains[1], regression.deviation(pool)[:, 1].square()
+
+
+def through_bonus(spec, pool, blocks):
+    bonus, gain = et.ExplorationBonus(pool.shape[1], noise=NOISE), 0.0
+    for block in blocks:
+        gain = gain + bonus.rollout(pool[block, None]).sum()
+        yield gain, NOISE * bonus.score(pool[:, None])[:, 0].expm1()
+
+
+ANY_KERNEL = [through_factor, through_batch, through_posterior, through_bandit, through_kovi]
+
+
+@pytest.mark.parametrize(
+    ("grow", "spec"),
+    [(grow, MATERN) for grow in ANY_KERNEL]
+    + [(grow, FEATURES) for grow in (*ANY_KERNEL, through_regression, through_bonus)],
+)
+def test_every_form_gives_the_dense_gain_and_variances(grow, spec):
+    pool = rand(25, 4)
+    # Single rows, repeats, and blocks longer than any form takes at once.
+    blocks = torch.randint(len(pool), (160,)).split([1, 1, 3, 1, 130, 1, 23])
+    with torch.no_grad():
+        found = list(grow(spec, pool, blocks))
+    assert len(found) == len(blocks)
+    for last, (gain, variances) in enumerate(found):
+        seen = pool[torch.cat(blocks[: last + 1])]
+        assert float(gain) == approx(oracles.gain(spec.gram(seen), NOISE), rel=1e-9)
+        right = oracles.conditioned(spec, pool, seen, NOISE).diagonal()
+        assert variances.numpy() == approx(right, abs=1e-9)
+
+
+def test_a_regression_keeps_no_data():
+    regression = Regression(3, 1, 0.1)
+    sizes = []
+    for _ in range(2):
+        regression.add(rand(500, 3), rand(500, 1))
+        sizes.append(len(pickle.dumps(regression)))
+    assert sizes[1] < sizes[0] + 100
+
+
+def test_a_query_before_the_first_point_does_not_fix_the_columns():
+    posterior = et.Posterior(noise=1.0)
+    assert posterior.variance([[1, 2, 2]]).item() == 9
+    assert posterior.add([[1, 0]]).item() == approx(math.log(2))
+    with pytest.raises(ValueError, match="has 2 columns"):
+        posterior.variance([[1, 2, 2]])
+    with pytest.raises(ValueError, match="no candidates"):
+        posterior.variance()
 
 
 @forms

@@ -14,7 +14,6 @@ from ..._domain.box import Box
 from ..._domain.sampling import Sampler, finite_points
 from ..._io.states import stamped
 from ..._posterior.factor import Factor
-from ..._rollout.agent import Agent
 from ..._rollout.loop import LARGEST_REWARD
 from ..._rollout.tables import as_array
 from ..._util.checks import (
@@ -29,10 +28,17 @@ from ..._util.checks import (
 )
 from ..._util.modes import detached
 from ..._util.seeds import make_generator, stream
-from .._episodic import load_or_restore
+from .._stored import Growing, StoredAgent, restore, saved
 from .evidence import Evidence
 from .refit import refit
 from .schedules import Schedule
+
+_STORED = {
+    "evidence": "_evidence",
+    "pending": Growing("_pending"),
+    "generator": "_rng.bit_generator.state",
+    **{name: f"_{name}" for name in ("prior_mean", "fitted_at", "width")},
+}
 
 
 class Offer(NamedTuple):
@@ -43,7 +49,7 @@ class Offer(NamedTuple):
     context: Tensor
 
 
-class AskAndTell(Agent):
+class AskAndTell(StoredAgent):
     _NAME: str  # part of the stored format
 
     @detached
@@ -73,9 +79,9 @@ class AskAndTell(Agent):
         self._like, self._schedule = like[:0], schedule
         self._context_dim = as_count(context_dim, "context_dim")
         self._prior_mean = float(as_array(prior_mean, "prior_mean").item())
-        self._refit_every = (
-            None if refit_every is None else as_count(refit_every, "refit_every", least=1)
-        )
+        self._refit_every = math.inf
+        if refit_every is not None:
+            self._refit_every = as_count(refit_every, "refit_every", least=1)
         if refit_every is not None and kernel is None:
             raise ValueError("refit_every needs a kernel to fit. Pass one, such as Linear().")
         self._rng, self._given_kernel = stream(seed, "agent"), kernel
@@ -210,12 +216,12 @@ class AskAndTell(Agent):
     def _offer(self, context: TensorLike | None, arms: TensorLike | None) -> Offer:
         if self._pinned and context is None and arms is None:
             return Offer(self._arms, True, self._like)
-        side = self._context(context, None)
+        checked = self._context(context, None)
         if arms is not None:
-            return Offer(self._rows(_as_arms(arms, "arms"), "arms", context), False, side)
+            return Offer(self._rows(_as_arms(arms, "arms"), "arms", context), False, checked)
         if self._arms is None or self._pinned:
-            return Offer(self._arms, self._pinned, side)
-        return Offer(with_context(self._arms, side), False, side)
+            return Offer(self._arms, self._pinned, checked)
+        return Offer(with_context(self._arms, checked), False, checked)
 
     def _without(self, rows: Tensor) -> tuple[Tensor, list[int]]:
         """The pending points less one match for each row, and the rows that have none."""
@@ -241,13 +247,13 @@ class AskAndTell(Agent):
         assert self._box is not None
         self._generator.manual_seed(int(self._rng.integers(2**63)))
         evidence = self._evidence
-        told = evidence.points[evidence.values.argsort(stable=True)[-16:], : self._like.shape[1]]
-        points = torch.cat([self._sampler.draw(count), told[self._box.contains(told)]])
+        best = evidence.points[evidence.values.argsort(stable=True)[-16:], : self._like.shape[1]]
+        points = torch.cat([self._sampler.draw(count), best[self._box.contains(best)]])
         return with_context(points, context)
 
     def _record(self, rows: Tensor, values: Tensor) -> None:
-        self._evidence.add(rows, values)
-        if self._refit_every and len(self) - self._fitted_at >= self._refit_every:
+        self._evidence.record(rows, values)
+        if len(self) - self._fitted_at >= self._refit_every:
             self._fitted_at = len(self)
             if (found := refit(self._evidence)) is not None:
                 self._evidence.kernel, self._prior_mean = found.kernel, found.mean or 0.0
@@ -263,19 +269,9 @@ class AskAndTell(Agent):
         """It holds a refitted kernel's parameters. A kernel that you train is yours to save."""
         kernel = None if self.kernel is self._given_kernel else self.kernel
         arms = -1 if self._arms is None else len(self._arms)
-        return stamped(
-            [self._NAME, arms, self._like.shape[1], self._context_dim],
-            evidence=self._evidence.state_dict(),
-            pending=self._pending.clone(),
-            generator=self._rng.bit_generator.state,
-            fitted_kernel=None if kernel is None else copy.deepcopy(dict(kernel.state_dict())),
-            prior_mean=self._prior_mean,
-            fitted_at=self._fitted_at,
-            width=self._width,
-        )
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_or_restore(self, self._load, state)
+        fitted = None if kernel is None else copy.deepcopy(dict(kernel.state_dict()))
+        identity = [self._NAME, arms, self._like.shape[1], self._context_dim]
+        return stamped(identity, fitted_kernel=fitted, **saved(self, _STORED))
 
     @detached
     def _load(self, state: dict[str, Any]) -> None:
@@ -284,11 +280,7 @@ class AskAndTell(Agent):
             kernel = copy.deepcopy(kernel).to(self._like)
             kernel.load_state_dict(state["fitted_kernel"])
         self._evidence.kernel = kernel
-        self._evidence.load_state_dict(state["evidence"])
-        self._pending = state["pending"].to(self._pending, copy=True)
-        self._rng.bit_generator.state = state["generator"]
-        self._prior_mean, self._width = float(state["prior_mean"]), float(state["width"])
-        self._fitted_at = int(state["fitted_at"])
+        restore(self, _STORED, state)
 
 
 def with_context(points: Tensor, context: Tensor) -> Tensor:

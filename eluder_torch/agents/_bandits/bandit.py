@@ -10,7 +10,7 @@ from ..._rollout.agent import Env
 from ..._rollout.loop import as_reward
 from ..._util.checks import as_count, as_tensor
 from ..._util.modes import detached
-from .._spaces import Continuous, Finite, Spaces
+from .._spaces import Finite, Spaces
 from .ask_and_tell import AskAndTell
 
 
@@ -32,11 +32,10 @@ class Bandit(AskAndTell):
             raise ValueError(
                 f"The action space is {actions.space}, but the domain has {dim} columns."
             )
-        width = states.width if isinstance(states, Continuous) else len(states._sizes)
-        if self._context_dim not in (0, width):
+        if self._context_dim not in (0, states.columns):
             raise ValueError(
                 f"The observation space is {states.space}, but context_dim is "
-                f"{self._context_dim}. Pass {width}, or 0 to ignore observations."
+                f"{self._context_dim}. Pass {states.columns}, or 0 to ignore observations."
             )
         self._spaces = spaces
 
@@ -49,11 +48,8 @@ class Bandit(AskAndTell):
         return states.coordinates(np.array([states.encode(observation)]))[0]
 
     def _acts_by_index(self) -> bool:
-        return (
-            self._arms is not None
-            if self._spaces is None
-            else isinstance(self._spaces.actions, Finite)
-        )
+        spaces = self._spaces
+        return self._arms is not None if spaces is None else isinstance(spaces.actions, Finite)
 
     @detached
     def act(self, observation: Any) -> Any:
@@ -88,9 +84,8 @@ class Bandit(AskAndTell):
             if as_count(action, "action") >= len(self._arms):
                 raise ValueError(f"action is {action}. Pass 0 to {len(self._arms) - 1}.")
             action = self._arms[int(action)]
-        rows = self._rows(
-            as_tensor(action, "action").reshape(1, -1), "action", self._context_of(observation)
-        )
+        point = as_tensor(action, "action").reshape(1, -1)
+        rows = self._rows(point, "action", self._context_of(observation))
         self._record(rows, rows.new_tensor([as_reward(reward)]))
         self._before_act = None
 

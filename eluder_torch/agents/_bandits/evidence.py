@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Columns, Covariance, Features
-from ..._covariance.kernel_watch import has_changed, snapshot
-from ..._covariance.recognise import Kernel, as_scalar_covariance
+from ..._covariance.forms import Columns, Covariance
+from ..._covariance.recognise import Kernel
 from ..._posterior.factor import Factor
+from ..._posterior.history import History
 from ..._posterior.make_factor import make_factor
-from ..._posterior.posterior import warn_unresolved
 
 
 def row_keys(points: Tensor) -> list[bytes]:
@@ -51,28 +50,24 @@ class _Remembering(Covariance):
         return remember, error
 
 
-class Evidence:
-    """Rows are (point, mean value, count). The factor is pinned to `pool`, which may be empty."""
+class Evidence(History):
+    """A history with values. Its rows are (point, mean value, count)."""
 
     def __init__(self, kernel: Kernel | None, noise: float, pool: Tensor) -> None:
-        self.kernel, self.noise, self.pool = kernel, noise, pool
-        self._unit_noise, keys = self.noise / pool.new_ones(1), row_keys(pool)
+        super().__init__(kernel, pool)
+        self.noise, self._unit_noise, keys = noise, noise / pool.new_ones(1), row_keys(pool)
         self._in_pool = dict(zip(reversed(keys), reversed(range(len(keys))), strict=True))
         self._replace(pool.new_empty(0, pool.shape[1] + 2), [])
-        self._kernel_then = snapshot(kernel)
-        self._covariance: Covariance | None = None
         self.factor()
 
     def __getstate__(self) -> dict[str, Any]:
         """The factor holds closures, so a copy builds its own."""
         return {**vars(self), "_factor": None, "_covariance": None}
 
-    def _replace(self, rows: Tensor, blocks: list[int]) -> None:
-        self._rows, self._blocks = rows, blocks  # the sizes in which the rows entered the factor
+    def _replace(self, rows: Tensor, sizes: list[int]) -> None:
+        self._rows, self.count = rows, round(rows[:, -1].sum().item())
         self._distinct = set(row_keys(self.points))
-        self.count = round(rows[:, -1].sum().item())
-        self._factor: Factor | None = None
-        self._gain = 0.0
+        self._restart([(b[:, :-2], self.noise / b[:, -1]) for b in rows.split(sizes)])
 
     @property
     def points(self) -> Tensor:
@@ -86,21 +81,15 @@ class Evidence:
     def noises(self) -> Tensor:
         return self.noise / self._rows[:, -1]
 
-    @property
-    def gain(self) -> float:
-        self.factor()
-        return self._gain
-
     def pool_indices(self, points: Tensor) -> Tensor | None:
         """None unless every point is in the pool."""
         found = [self._in_pool.get(key, -1) for key in row_keys(points)]
         return None if -1 in found else torch.tensor(found, dtype=torch.long, device=points.device)
 
-    def extend(self, factor: Factor, points: Tensor, noise: Tensor) -> float:
-        return self._extend(factor, points, noise, row_keys(points))
-
-    def _extend(self, factor: Factor, points: Tensor, noise: Tensor, keys: list[bytes]) -> float:
-        found = [self._in_pool.get(key, -1) for key in keys]
+    def extend(
+        self, factor: Factor, points: Tensor, noise: Tensor, keys: list[bytes] | None = None
+    ) -> float:
+        found = [self._in_pool.get(key, -1) for key in keys or row_keys(points)]
         if -1 in found:
             return factor.add(points, noise).sum().item()
         if len(found) == 1:
@@ -108,59 +97,46 @@ class Evidence:
         indices = torch.tensor(found, dtype=torch.long, device=points.device)
         return factor.add_from_pool(indices, noise).sum().item()
 
-    def _room(self) -> int:
+    def _capacity(self) -> int:
         return len(self._distinct) * 3 // 2 + 32
 
-    def merge(self) -> None:
+    def compact(self) -> None:
         rows = _merged(self._rows)
         self._replace(rows, [len(rows)])
 
-    def factor(self) -> Factor:
-        if has_changed(self.kernel, self._kernel_then):
-            self.merge()
-            self._covariance = None
-        if self._factor is None:
-            if self._covariance is None:
-                like = self.pool if len(self.pool) else self._rows.new_zeros(1, self.pool.shape[1])
-                found = as_scalar_covariance(self.kernel, like)
-                self._covariance = found if isinstance(found, Features) else _Remembering(found)
-            factor = make_factor(self._covariance, self.pool, capacity=self._room())
-            blocks = self._rows.split(self._blocks) if self._blocks else ()
-            gains = [self.extend(factor, rows[:, :-2], self.noise / rows[:, -1]) for rows in blocks]
-            self._factor, self._gain = factor, sum(gains, 0.0)
-            self._kernel_then = snapshot(self.kernel)
-            self._warn_if_unresolved(factor)
-        return self._factor
+    def _prepared(self, covariance: Covariance) -> Covariance:
+        self._prior_root: Tensor | None = None
+        return covariance if covariance.explicit else _Remembering(covariance)
 
-    def add(self, points: Tensor, values: Tensor) -> None:
-        """If this raises, nothing has changed."""
+    def prior_root(self) -> Tensor:
+        """B with B·Bᵀ = K(pool, pool), computed once for each state of the kernel."""
+        covariance = self.factor().covariance
+        if self._prior_root is None:
+            self._prior_root = make_factor(covariance, self.pool[:0]).root(self.pool)
+        return self._prior_root
+
+    def record(self, points: Tensor, values: Tensor) -> None:
+        """`add`, with values. If this raises an error, nothing has changed."""
         # A change of kernel is left for the next query to notice, which rebuilds all anyway.
         factor = self.factor() if self._factor is None else self._factor
-        count, noise, warned = points.shape[0], self._unit_noise, factor.unresolved
+        count, noise = points.shape[0], self._unit_noise
         new = torch.cat([points, values.unsqueeze(1), points.new_ones(count, 1)], 1)
         if count > 1:
             new = _merged(new)
-            points, noise = new[:, :-2], self.noise / new[:, -1]
-        keys = row_keys(points)
-        self._gain += self._extend(factor, points, noise, keys)
-        self._rows = torch.cat([self._rows, new])
-        self._blocks.append(new.shape[0])
+            noise = self.noise / new[:, -1]
+        keys = row_keys(points := new.narrow(1, 0, points.shape[1]))
+        gain = self.extend(factor, points, noise, keys)
+        self._rows, self.count = torch.cat([self._rows, new]), self.count + count
         self._distinct.update(keys)
-        self.count += count
-        if self._rows.shape[0] >= self._room():
-            self.merge()
-        elif not warned:
-            self._warn_if_unresolved(factor)
-
-    def _warn_if_unresolved(self, factor: Factor) -> None:
-        if factor.unresolved:
-            warn_unresolved(self._unit_noise)
+        self._remember(factor, (points, noise), gain)
+        if self._rows.shape[0] >= self._capacity():
+            self.compact()
 
     def state_dict(self) -> dict[str, Any]:
         """The blocks let a resumed agent repeat the same arithmetic, and so break ties alike."""
         return {
             "rows": self._rows.clone(),
-            "blocks": list(self._blocks),
+            "blocks": [len(points) for points, _ in self.blocks],
             "kernel": [tensor.clone() for tensor in self._kernel_then],
         }
 

@@ -6,14 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Features
-from ..._covariance.kernel_watch import has_changed, snapshot
 from ..._covariance.recognise import Kernel
 from ..._domain.box import Box
-from ..._posterior.factor import Factor
-from ..._posterior.make_factor import make_factor
 from ..._util.checks import TensorLike
-from ..._util.memory import require_memory
 from .ask_and_tell import Offer
 from .bandit import Bandit
 from .schedules import Schedule
@@ -62,7 +57,6 @@ class GPThompson(Bandit):
         super().__init__(
             domain, kernel, noise, schedule, context_dim, prior_mean, refit_every, seed
         )
-        self._prior: tuple[list[Tensor], Tensor] | None = None
 
     def _band(self, offer: Offer) -> float:
         return self._schedule.radius(1, 1, self._evidence.gain)
@@ -74,19 +68,16 @@ class GPThompson(Bandit):
         evidence = self._evidence
         factor = evidence.factor()
         rows = self._box_rows(offer.context) if offer.rows is None else offer.rows
-        explicit = isinstance(factor.covariance, Features)
-        told = evidence.pool_indices(evidence.points) if offer.pinned and not explicit else None
-        if told is None:
-            root = _root(factor, rows)
+        by_prior = offer.pinned and not factor.covariance.explicit
+        measured = evidence.pool_indices(evidence.points) if by_prior else None
+        if measured is None:
+            root = factor.root(rows)
             deviations = root @ self._normal(root.shape[1], count)
         else:
             # Matheron's rule corrects a draw from the prior, whose root is computed only once.
-            if self._prior is None or has_changed(self.kernel, self._prior[0]):
-                empty = make_factor(factor.covariance, rows[:0])
-                self._prior = snapshot(self.kernel), _root(empty, rows)
-            prior = self._prior[1] @ self._normal(len(rows), count)
-            noise = evidence.noises.sqrt()[:, None] * self._normal(len(told), count)
-            deviations = prior - factor.mean(prior[told] + noise, None)
+            prior = evidence.prior_root() @ self._normal(len(rows), count)
+            noise = evidence.noises.sqrt()[:, None] * self._normal(len(measured), count)
+            deviations = prior - factor.mean(prior[measured] + noise, None)
         mean = self._mean(factor, None if offer.pinned else rows)
         return rows[(mean[:, None] + self._band(offer) * deviations).argmax(0)]
 
@@ -103,10 +94,3 @@ class GPThompson(Bandit):
             rows = torch.cat([rows, near[box.contains(near[:, : box.dim])]])
         rows[:, : box.dim] = rows[:, : box.dim].to(self._dtype)
         return rows
-
-
-def _root(factor: Factor, rows: Tensor) -> Tensor:
-    if not isinstance(factor.covariance, Features):
-        what = f"A joint draw on {len(rows):,} arms"
-        require_memory(4 * len(rows) ** 2, rows.device, what, "Offer fewer, with ask(arms=...).")
-    return factor.root(rows)

@@ -16,6 +16,7 @@ from .bandit import Bandit
 from .schedules import Schedule
 
 _BOX_SAMPLE, _STARTS = 1024, 4
+_BETAS = ("srinivas", "igp")
 
 
 class GPUCB(Bandit):
@@ -70,8 +71,7 @@ class GPUCB(Bandit):
         refit_every: int | None = None,
         seed: int = 0,
     ) -> None:
-        names = ("srinivas", "igp")
-        schedule = Schedule(beta, names, noise, delta, norm_bound, noise_std, confidence_scale)
+        schedule = Schedule(beta, _BETAS, noise, delta, norm_bound, noise_std, confidence_scale)
         super().__init__(
             domain, kernel, noise, schedule, context_dim, prior_mean, refit_every, seed
         )
@@ -91,35 +91,38 @@ class GPUCB(Bandit):
 
     def _choose(self, count: int, offer: Offer) -> Tensor:
         evidence, chosen = self._evidence, []
-        told = hoped = evidence.factor()
+        measured = with_pending = evidence.factor()
         rows = self._box_sample(_BOX_SAMPLE, offer.context) if offer.rows is None else offer.rows
-        mean, waiting = self._mean(told, None if offer.pinned else rows), self._pending
+        mean, waiting = self._mean(measured, None if offer.pinned else rows), self._pending
         for ahead in range(count):
             if waiting.shape[0]:
-                if hoped is told:
-                    hoped = told.restricted(torch.arange(len(told.pool), device=rows.device))
-                evidence.extend(hoped, waiting, rows.new_full((len(waiting),), evidence.noise))
+                if with_pending is measured:
+                    everything = torch.arange(len(measured.pool), device=rows.device)
+                    with_pending = measured.restricted(everything)
+                noise = rows.new_full((len(waiting),), evidence.noise)
+                evidence.extend(with_pending, waiting, noise)
             radius = self._radius(offer, ahead)
-            variance = hoped.pool_variance if offer.pinned else hoped.variance(rows)
+            variance = with_pending.pool_variance if offer.pinned else with_pending.variance(rows)
             scores = torch.add(mean, variance.sqrt(), alpha=radius)
             if offer.rows is None:
-                waiting = self._climb(rows, scores, told, hoped, radius, offer.context)
+                waiting = self._climb(rows, scores, with_pending, radius, offer.context)
             else:
                 waiting = rows.narrow(0, int(scores.numpy(force=True).argmax()), 1)
             chosen.append(waiting)
         return torch.cat(chosen) if count > 1 else waiting
 
     def _climb(
-        self, rows: Tensor, scores: Tensor, told: Factor, hoped: Factor, radius: float, side: Tensor
+        self, rows: Tensor, scores: Tensor, with_pending: Factor, radius: float, context: Tensor
     ) -> Tensor:
-        box, top = self._box, scores.topk(min(_STARTS, len(scores)))
+        box, measured = self._box, self._evidence.factor()
+        top = scores.topk(min(_STARTS, len(scores)))
         assert box is not None
         unit = (top.values[0] - scores.median()).clamp_min(1e-9 * scores.abs().max() + 1e-300)
 
         def score(points: Tensor) -> Tensor:
-            at = with_context(points, side)
-            variance = hoped.joint(at, at).diagonal().clamp_min(1e-200)
-            return self._mean(told, at) + radius * variance.sqrt()
+            at = with_context(points, context)
+            variance = with_pending.joint(at, at).diagonal().clamp_min(1e-200)
+            return self._mean(measured, at) + radius * variance.sqrt()
 
         def objective(points: Tensor) -> Tensor:
             return 1 + (score(points) - top.values).sum() / unit  # the starts climb independently
@@ -128,4 +131,4 @@ class GPUCB(Bandit):
         ends = ascend(objective, box, starts, starts[:0], 0.0, Clock(), steps=50, tolerance=1e-8)
         # Rounded now, so that the pending point is the one that the user is given.
         points = torch.cat([starts[:1], ends]).to(self._dtype).double()
-        return with_context(points[score(points).argmax(), None], side)
+        return with_context(points[score(points).argmax(), None], context)

@@ -13,7 +13,7 @@ _FEWEST_FITTED, _ENOUGH_TO_FIT = 3, 20
 
 def refit(evidence: Evidence) -> KernelAndNoise | None:
     """None while the values say too little about a kernel."""
-    evidence.merge()
+    evidence.compact()
     if len(evidence.values.unique()) < _FEWEST_FITTED:
         return None
     # The fit moves parameters by a limited factor, so it must start at the data's scale.

@@ -11,7 +11,7 @@ class Schedule:
     def __init__(
         self,
         beta: float | str,
-        names: Sequence[str],
+        choices: Sequence[str],
         noise: float,
         delta: float,
         norm_bound: float | None,
@@ -19,7 +19,7 @@ class Schedule:
         confidence_scale: float,
     ) -> None:
         if isinstance(beta, str):
-            require_choice(beta, "beta", names)
+            require_choice(beta, "beta", choices)
         self.beta = beta if isinstance(beta, str) else as_number(beta, "beta", allow_zero=True)
         self.delta = as_probability(delta, "delta")
         self._scale = as_number(confidence_scale, "confidence_scale", allow_zero=True)

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,23 +12,13 @@ from torch import Tensor
 from ..._covariance.forms import Stationary
 from ..._covariance.profiles import MATERN
 from ..._covariance.recognise import Kernel, as_scalar_covariance
-from .._episodic import stored_like
+from ..._posterior.likelihood import MOST_FITTED, Spreads, least_feature_deviance
+from .._stored import Stored
 from .regression import Regression
 
-_MOST_FITTED = 1000  # rows on which hyperparameters are compared
 _MOST_SEPARATE = 32  # inputs; more than this share one lengthscale
 _STRETCHES = (0.25, 0.5, 1.0, 2.0)
 _WORTH = 6.0  # twice the log likelihood ratio
-
-
-class Limits(NamedTuple):
-    """The least deviation of the noise, and the greatest of the prior, as multiples of the data's.
-
-    Left free, the likelihood fits exact data with a huge variance, and extrapolates wildly.
-    """
-
-    noise: float
-    signal: float
 
 
 def draw_frequencies(
@@ -58,14 +48,15 @@ def draw_frequencies(
     return rates[:, None] * covariance.profile.frequencies(normal, rng)
 
 
-class FourierRegression:
+class FourierRegression(Stored):
     """Several outputs with the same lengthscales, and a variance and a noise each.
 
     With u = x − centres, the features are √(2/count)·cos(u·frequencies + phases), and u·slopes.
     `offsets` and `scales` are the outputs' prior means and deviations.
     """
 
-    _FIELDS = ("centres", "slopes", "frequencies", "phases", "offsets", "scales")
+    _KEYS = ("centres", "slopes", "frequencies", "phases", "offsets", "scales", "weights")
+    _STORED: ClassVar = {key: key for key in _KEYS}
 
     def __init__(
         self, centres: Tensor, slopes: Tensor, frequencies: Tensor, phases: Tensor, scales: Tensor
@@ -83,21 +74,22 @@ class FourierRegression:
         return torch.cat([waves.mul_(math.sqrt(2 / len(self.phases))), centred * self.slopes], 1)
 
     def fitted(
-        self, x: Tensor, y: Tensor, limits: Limits, shares: Tensor, *, stretch: bool
+        self, x: Tensor, y: Tensor, spreads: Spreads, shares: Tensor, stretch: bool
     ) -> "FourierRegression":
         """A copy that has learned the data, at the best noise and, if `stretch`, lengthscales."""
-        some, varied = slice(None, None, math.ceil(len(x) / _MOST_FITTED)), y.amax(0) > y.amin(0)
+        some, varied = slice(None, None, math.ceil(len(x) / MOST_FITTED)), y.amax(0) > y.amin(0)
         best = copy.copy(self)
         best.offsets = y.mean(0)
+        centred = (y - best.offsets)[some]
 
-        def evidence(stretches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def deviance(stretches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             best.frequencies = self.frequencies / stretches[:, None]
-            return _evidence(best.features(x[some]), (y - best.offsets)[some], shares, limits)
+            return least_feature_deviance(best.features(x[some]), centred, shares, spreads)
 
         stretches = torch.ones_like(self.slopes)
         if stretch and varied.any():
-            stretches = _search(lambda s: evidence(s)[0][varied].sum().item(), stretches)
-        _, noise, variances = evidence(stretches)
+            stretches = _search(lambda s: deviance(s)[0][varied].sum().item(), stretches)
+        _, noise, variances = deviance(stretches)
         # An output that never varied keeps its prior spread, so that it is still explored.
         known = varied & (variances > 1e-290)
         best.scales = torch.where(known, variances.sqrt(), self.scales)
@@ -127,31 +119,6 @@ class FourierRegression:
     def deviation(self, x: Tensor) -> Tensor:
         return self.weights.deviation(self.features(x)) * self.scales
 
-    def state_dict(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name).clone() for name in self._FIELDS}
-        return {**fields, "weights": self.weights.state_dict()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in self._FIELDS:
-            setattr(self, name, torch.from_numpy(stored_like(state[name], getattr(self, name))))
-        self.weights.load_state_dict(state["weights"])
-
-
-def _evidence(
-    features: Tensor, targets: Tensor, shares: Tensor, limits: Limits
-) -> tuple[Tensor, Tensor, Tensor]:
-    """For each output: −2·log likelihood, up to a constant, and the best noise and variance."""
-    shares = shares.clamp_min((limits.noise / limits.signal) ** 2) if shares[1:].any() else shares
-    vectors, singular, _ = torch.linalg.svd(features, full_matrices=False)
-    count, noise, along = len(targets), shares[:, None], vectors.T @ targets
-    outside, spread = (targets - vectors @ along).square().sum(0), targets.square().mean(0)
-    squares = (1 / (singular.square() + noise)) @ along.square() + outside / noise
-    variances = (squares / count).maximum(limits.noise**2 * spread / noise)
-    variances = variances.minimum(limits.signal**2 * spread) + 1e-300
-    volume = (singular.square() / noise).log1p().sum(1, True) + count * noise.log()
-    losses, best = (count * variances.log() + squares / variances + volume).min(0)
-    return losses, shares[best], variances.gather(0, best[None])[0]
-
 
 def _search(loss: Callable[[Tensor], float], ones: Tensor) -> Tensor:
     """The best common stretch, and then each input's own, doubled or halved while that helps."""
@@ -161,12 +128,12 @@ def _search(loss: Callable[[Tensor], float], ones: Tensor) -> Tensor:
         for factor in (2.0, 0.5):
             start = least
             for _ in range(3):
-                trial = best.clone()
-                trial[column] *= factor
+                changed = best.clone()
+                changed[column] *= factor
                 # A change must earn its place, or a few points would rule an input out.
-                if (found := loss(trial)) > least - _WORTH:
+                if (found := loss(changed)) > least - _WORTH:
                     break
-                least, best = found, trial
+                least, best = found, changed
             if least < start:
                 break
     return best

@@ -1,30 +1,27 @@
 """Gaussian-process dynamics and reward."""
 
-import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..._covariance.recognise import Kernel
+from ..._posterior.likelihood import NOISE_SHARES, Spreads
 from ..._rollout.agent import Env
 from ..._util.checks import as_count, as_scale
 from ..._util.modes import detached
 from ..._util.seeds import stream
-from .._episodic import Transitions, stored_like
+from .._episodic import Transitions
 from .._spaces import Continuous, continuous
-from .fourier import FourierRegression, Limits, draw_frequencies
-from .model import Model
+from .._stored import Growing
+from .fourier import FourierRegression, draw_frequencies
+from .model import Model, Outcome, System
 
-Outcome = tuple[Tensor, Tensor, Tensor]
-
-_NOISE_SHARES = torch.logspace(-6, 1, 15, dtype=torch.float64)
 _REFIT_GROWTH = 1.25
 # A controller settles where the drawn reward peaks, so that fit must be sharp.
-_MOVE_LIMITS, _REWARD_LIMITS = Limits(0.01, 10.0), Limits(0.003, 1.5)
+_MOVE_SPREADS, _REWARD_SPREADS = Spreads(0.01, 10.0), Spreads(0.003, 1.5)
 _TREND = 3.0  # the weight of the linear term, which carries what was seen to where nothing was
 
 
@@ -46,6 +43,10 @@ class GaussianProcessModel(Model):
         seed: Decides the features.
     """
 
+    _STORED = {"data": Growing("_data")} | {
+        key: f"_{key}" for key in ("frequencies", "moves", "ends", "fitted_on", "width")
+    }
+
     @detached
     def __init__(
         self,
@@ -60,22 +61,21 @@ class GaussianProcessModel(Model):
         self._states = continuous(self._spaces.states, type(self).__name__, "Use the tabular form.")
         self._inputs = self._states.width + self._spaces.actions.width
         self._low, self._high = map(torch.from_numpy, (self._states.low, self._states.high))
-        self._shares = _NOISE_SHARES
+        least, most = map(math.log10, NOISE_SHARES)
+        self._shares = torch.logspace(least, most, 15, dtype=torch.float64)
         if noise_share is not None:
-            self._shares = _NOISE_SHARES.new_tensor([as_scale(noise_share, "noise_share")])
-        rng, count = (
-            stream(seed, "Fourier features"),
-            as_count(feature_count, "feature_count", least=1),
-        )
-        self._phases = torch.from_numpy(rng.uniform(0, 2 * math.pi, count))
+            self._shares = self._shares.new_tensor([as_scale(noise_share, "noise_share")])
+        rng = stream(seed, "Fourier features")
+        count = as_count(feature_count, "feature_count", least=1)
+        phases = torch.from_numpy(rng.uniform(0, 2 * math.pi, count))
         self._frequencies = draw_frequencies(kernel, self._inputs, count, rng)
         self._stretch = kernel is None
         # A row is the pair, the next state, the reward, and 1 if the episode terminated.
-        self._data = self._phases.new_empty(0, self._inputs + self._states.width + 2)
-        self._moves, self._ends = self._priors(self._data[:, : self._inputs])
+        self._data = phases.new_empty(0, self._inputs + self._states.width + 2)
+        self._moves, self._ends = self._priors(self._data[:, : self._inputs], phases)
         self._fitted_on, self._width = 0, math.nan
 
-    def _priors(self, pairs: Tensor) -> tuple[FourierRegression, FourierRegression]:
+    def _priors(self, pairs: Tensor, phases: Tensor) -> tuple[FourierRegression, FourierRegression]:
         """Each input is centred and scaled by its bounds, or else by the data."""
         centres, units = pairs.new_zeros(self._inputs), pairs.new_ones(self._inputs)
         start = 0
@@ -91,7 +91,7 @@ class GaussianProcessModel(Model):
         units = torch.where(units > 0, units, 1.0)
         slopes = 1 / (units * math.sqrt(self._inputs))
         frequencies = self._frequencies * (slopes[:, None] if self._stretch else 1.0)
-        shared = centres, _TREND * slopes, frequencies, self._phases
+        shared = centres, _TREND * slopes, frequencies, phases
         # Episodes are not expected to terminate until one has.
         scales = units[: self._states.width] / 4, units.new_tensor([1.0, 0.0])
         return FourierRegression(*shared, scales[0]), FourierRegression(*shared, scales[1])
@@ -111,18 +111,14 @@ class GaussianProcessModel(Model):
 
     def _refit(self, data: Tensor) -> tuple[FourierRegression, FourierRegression]:
         pairs, clipped = data[:, : self._inputs], self._clipped(data)
-        (prior, ends), free = self._priors(pairs), ~clipped.any(1)
-        fit = functools.partial(
-            FourierRegression.fitted, shares=self._shares, stretch=self._stretch
-        )
+        (prior, ends), free = self._priors(pairs, self._moves.phases), ~clipped.any(1)
+        options = self._shares, self._stretch
         changes = data[:, self._inputs : -2] - data[:, : self._states.width]
         if free.any() and not free.all():
-            changes = self._changes(
-                data, clipped, fit(prior, pairs[free], changes[free], _MOVE_LIMITS)
-            )
-        return fit(prior, pairs, changes, _MOVE_LIMITS), fit(
-            ends, pairs, data[:, -2:], _REWARD_LIMITS
-        )
+            unclipped = prior.fitted(pairs[free], changes[free], _MOVE_SPREADS, *options)
+            changes = self._changes(data, clipped, unclipped)
+        moves = prior.fitted(pairs, changes, _MOVE_SPREADS, *options)
+        return moves, ends.fitted(pairs, data[:, -2:], _REWARD_SPREADS, *options)
 
     @detached
     def update(self, steps: Transitions) -> None:
@@ -153,40 +149,20 @@ class GaussianProcessModel(Model):
 
         return step
 
-    def _optimistic(
-        self, radius: Callable[[Tensor], Tensor]
-    ) -> Callable[[Tensor, Tensor, Tensor], Outcome]:
+    def _optimistic(self, radius: Callable[[Tensor], Tensor]) -> System:
+        """A system whose third argument, in [−1, 1], shifts each coordinate within its band."""
         moves, ends = self._moves, self._ends
         move, end = (gp.function(gp.weights.mean()) for gp in (moves, ends))
+        reach = radius(moves.weights.gains)
         # More reward is always welcome; termination is left at its mean.
-        reach, bonus = (
-            radius(moves.weights.gains),
-            radius(ends.weights.gains) * torch.tensor([1, 0]),
-        )
+        bonus = radius(ends.weights.gains) * torch.tensor([1, 0])
 
-        def step(states: Tensor, actions: Tensor, luck: Tensor) -> Outcome:
+        def step(states: Tensor, actions: Tensor, shift: Tensor) -> Outcome:
             pairs = torch.cat([states, actions], 1)
-            following = states + move(pairs) + reach * luck * moves.deviation(pairs)
+            following = states + move(pairs) + reach * shift * moves.deviation(pairs)
             return self._outcome(following, end(pairs) + bonus * ends.deviation(pairs))
 
         return step
 
     def metrics(self) -> dict[str, float]:
         return {"information_gain": self._moves.weights.gains.mean().item(), "width": self._width}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "data": self._data.clone(),
-            "frequencies": self._frequencies.clone(),
-            "moves": self._moves.state_dict(),
-            "ends": self._ends.state_dict(),
-            "fitted_on": self._fitted_on,
-            "width": self._width,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._frequencies = torch.from_numpy(stored_like(state["frequencies"], self._frequencies))
-        self._moves.load_state_dict(state["moves"])
-        self._ends.load_state_dict(state["ends"])
-        self._data, self._phases = state["data"].cpu().clone(), self._moves.phases
-        self._fitted_on, self._width = int(state["fitted_on"]), float(state["width"])

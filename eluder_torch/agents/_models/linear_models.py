@@ -4,7 +4,7 @@ import math
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from ..._rollout.agent import Env
 from ..._rollout.loop import beneath
 from ..._util.checks import as_number, as_scale
 from ..._util.modes import detached
-from .._episodic import Transitions, stored_like
+from .._episodic import Transitions
 from .._spaces import continuous
-from .model import Model
+from .._stored import Growing
+from .model import Model, Outcome, System
 from .regression import Regression
 
 Link = Callable[[Tensor], Tensor]
@@ -31,7 +32,7 @@ class QuadraticSystem:
     cost: Tensor
     squash: Link
 
-    def __call__(self, states: Tensor, actions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def __call__(self, states: Tensor, actions: Tensor) -> Outcome:
         pairs = torch.cat([states, actions], 1)
         rewards = -((pairs @ self.cost) * pairs).sum(1)
         return self.squash(pairs @ self.dynamics.T), rewards, torch.ones_like(rewards)
@@ -89,6 +90,8 @@ class LinearQuadraticModel(_QuadraticCostModel):
             environment's `state_bound`, if it declares one and no wrapper may have changed it.
     """
 
+    _STORED: ClassVar = {"moves": "_moves", "cost": "_cost", "width": "_width"}
+
     def __init__(
         self,
         env: Env,
@@ -122,33 +125,27 @@ class LinearQuadraticModel(_QuadraticCostModel):
         dynamics = self._scale * self._moves.draw(rng)
         return QuadraticSystem(dynamics, self._draw_cost(rng), self._confine)
 
-    def _optimistic(
-        self, radius: Callable[[Tensor], Tensor]
-    ) -> Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]:
+    def _optimistic(self, radius: Callable[[Tensor], Tensor]) -> System:
+        """A system whose third argument, in [−1, 1], shifts each coordinate within its band."""
         dynamics, cost = self._scale * self._moves.mean(), self._cost.mean()[0]
         move_radius, cost_radius = radius(self._moves.gains), radius(self._cost.gains)
 
-        def step(states: Tensor, actions: Tensor, luck: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def step(states: Tensor, actions: Tensor, shift: Tensor) -> Outcome:
             pairs = torch.cat([states, actions], 1)
             features = self._cost_features(pairs)
             reach = move_radius * self._moves.deviation(self._scale * pairs)
             bonus = cost_radius * self._cost.deviation(features)[:, 0]
             rewards = (bonus - features @ cost).clamp_max(0)  # no cost in the class is negative
-            return self._confine(pairs @ dynamics.T + reach * luck), rewards, torch.ones_like(bonus)
+            return (
+                self._confine(pairs @ dynamics.T + reach * shift),
+                rewards,
+                torch.ones_like(bonus),
+            )
 
         return step
 
     def metrics(self) -> dict[str, float]:
         return {"information_gain": self._moves.gains.item(), "width": self._width}
-
-    def state_dict(self) -> dict[str, Any]:
-        parts = {"moves": self._moves.state_dict(), "cost": self._cost.state_dict()}
-        return {**parts, "width": self._width}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._moves.load_state_dict(state["moves"])
-        self._cost.load_state_dict(state["cost"])
-        self._width = float(state["width"])
 
 
 class GeneralizedLinearModel(_QuadraticCostModel):
@@ -161,6 +158,8 @@ class GeneralizedLinearModel(_QuadraticCostModel):
         env: As for `LinearQuadraticModel`, as are `noise`, `reward_noise` and `prior_scale`.
         link: An increasing, differentiable torch function of each coordinate; tanh by default.
     """
+
+    _STORED = {"data": Growing("_data")} | {key: f"_{key}" for key in ("mode", "cost", "width")}
 
     def __init__(
         self,
@@ -232,7 +231,7 @@ class GeneralizedLinearModel(_QuadraticCostModel):
         self._learn_cost(pairs, steps)
 
     @detached
-    def sample(self, rng: np.random.Generator) -> Callable[..., tuple[Tensor, Tensor, Tensor]]:
+    def sample(self, rng: np.random.Generator) -> System:
         normal = torch.from_numpy(rng.standard_normal((*self._mode.shape, 1)))
         offsets = torch.linalg.solve_triangular(self._curvature, normal, upper=True)[..., 0]
         dynamics = self._scale * (self._mode + offsets)
@@ -243,13 +242,6 @@ class GeneralizedLinearModel(_QuadraticCostModel):
         gains = 2 * self._curvature.diagonal(dim1=1, dim2=2).abs().log().sum(1)
         return {"information_gain": gains.mean().item(), "width": self._width}
 
-    def state_dict(self) -> dict[str, Any]:
-        tensors = {"data": self._data.clone(), "mode": self._mode.clone()}
-        return {**tensors, "cost": self._cost.state_dict(), "width": self._width}
-
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._data = state["data"].cpu().clone()
-        self._mode = torch.from_numpy(stored_like(state["mode"], self._mode))
+        super().load_state_dict(state)
         self._curvature = self._curvature_at(self._mode, self._data)
-        self._cost.load_state_dict(state["cost"])
-        self._width = float(state["width"])

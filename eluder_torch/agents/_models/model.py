@@ -1,16 +1,22 @@
 """The two halves of a model-based agent."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..._rollout.agent import Env, Policy
 from .._episodic import Transitions
 from .._spaces import Spaces, horizon_of
+from .._stored import Stored
+
+Outcome = tuple[Tensor, Tensor, Tensor]  # next states, rewards, and chances of going on
+System = Callable[..., Outcome]  # of states and actions
 
 
-class Model(ABC):
+class Model(Stored, ABC):
     """A posterior over environments. Subclass it to give `PSRL` your own.
 
     Args:
@@ -31,14 +37,6 @@ class Model(ABC):
     def metrics(self) -> dict[str, float]:
         """Numbers to record after each episode."""
         return {}
-
-    def state_dict(self) -> dict[str, Any]:
-        """All that was learned, as tensors and plain values. Checkpoints need it."""
-        raise NotImplementedError(f"{type(self).__name__} has no state_dict. Define it.")
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a `state_dict`."""
-        raise NotImplementedError(f"{type(self).__name__} has no load_state_dict. Define it.")
 
 
 class Planner(ABC):

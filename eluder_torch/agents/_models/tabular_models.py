@@ -8,7 +8,7 @@ from ..._rollout.agent import Array, Env
 from ..._rollout.tables import as_array, as_distributions
 from ..._util.checks import TensorLike, as_number, as_scale
 from .._episodic import Transitions
-from .counts import Counts, table_shape
+from .counts import STORED_COUNTS, Counts
 from .model import Model
 
 # The normal-gamma prior: a mean worth 1% of an observation, and noise near a tenth of the scale.
@@ -17,10 +17,11 @@ _LEAST_CONCENTRATION = 1e-3
 
 
 class CountingModel(Model):
+    _STORED = STORED_COUNTS
+
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._shape = table_shape(self._spaces, type(self).__name__, "Use the gp form.")
-        self._counts = Counts(*self._shape)
+        self._counts = Counts(self._spaces, type(self).__name__, "Use the gp form.")
 
     def update(self, steps: Transitions) -> None:
         before = self._counts.add(steps)
@@ -28,12 +29,6 @@ class CountingModel(Model):
 
     def metrics(self) -> dict[str, float]:
         return self._counts.metrics()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._counts.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._counts.load_state_dict(state)
 
 
 class TabularModel(CountingModel):
@@ -59,7 +54,7 @@ class TabularModel(CountingModel):
         super().__init__(env)
         if as_number(concentration, "concentration") < _LEAST_CONCENTRATION:
             raise ValueError(f"concentration is {concentration:g}. Pass 0.001 or more.")
-        self._prior = float(concentration) / (self._shape[0] + 1)
+        self._prior = float(concentration) / (self._counts.shape[0] + 1)
         self._may_underflow = concentration < 0.1  # from there on the chance is about 1e-28
         self._variance = as_scale(reward_scale, "reward_scale") ** 2
         self._noise = None if reward_noise is None else as_scale(reward_noise, "reward_noise")
@@ -84,8 +79,8 @@ class TabularModel(CountingModel):
         if noise is None:
             scatter = np.maximum(counts.reward_squares - mean * counts.reward_sums, 0)
             rate = _RATE * self._variance + scatter / 2
-            noise = rate / precisions.reshape(self._shape)
-        rewards = mean + np.sqrt(noise / weight) * rng.standard_normal(self._shape)
+            noise = rate / precisions.reshape(counts.shape)
+        rewards = mean + np.sqrt(noise / weight) * rng.standard_normal(counts.shape)
         return weights[..., :-1] / totals, rewards
 
 
@@ -93,15 +88,9 @@ def as_finite_class(
     transitions: TensorLike, rewards: TensorLike, shape: tuple[int, int]
 ) -> tuple[Array, Array]:
     """Stacks of candidates. The transitions gain a last outcome, termination."""
-    moves, pay = (
-        as_distributions(transitions, "transitions", may_end=True),
-        as_array(rewards, "rewards"),
-    )
-    if (
-        moves.shape[1:] != (*shape, shape[0])
-        or pay.shape[1:] != shape
-        or not (len(moves) and len(pay))
-    ):
+    moves = as_distributions(transitions, "transitions", may_end=True)
+    pay = as_array(rewards, "rewards")
+    if (moves.shape[1:], pay.shape[1:]) != ((*shape, shape[0]), shape) or not len(moves) * len(pay):
         raise ValueError(
             f"transitions has shape {moves.shape} and rewards {pay.shape}. Pass stacks of at least "
             f"one candidate, shaped (M, {shape[0]}, {shape[1]}, {shape[0]}) and "
@@ -133,7 +122,7 @@ class FiniteModel(CountingModel):
         self, env: Env, transitions: TensorLike, rewards: TensorLike, *, reward_noise: float
     ) -> None:
         super().__init__(env)
-        self._moves, self._pay = as_finite_class(transitions, rewards, self._shape)
+        self._moves, self._pay = as_finite_class(transitions, rewards, self._counts.shape)
         self._noise = as_scale(reward_noise, "reward_noise")
 
     def sample(self, rng: np.random.Generator) -> tuple[Array, Array]:

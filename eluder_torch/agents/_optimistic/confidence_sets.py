@@ -1,8 +1,9 @@
-"""Confidence sets over environments, and the most hopeful policy within each."""
+"""Confidence sets over environments, and the most optimistic policy within each."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +13,7 @@ from ..._rollout.tables import TablePolicy, action_values
 from ..._util.checks import TensorLike, as_number, as_probability
 from ...theory import beta_star
 from .._episodic import Transitions
-from .._models.counts import Counts, table_shape
+from .._models.counts import STORED_COUNTS, Counts
 from .._models.gp_model import GaussianProcessModel
 from .._models.linear_models import LinearQuadraticModel
 from .._models.model import Planner
@@ -20,6 +21,7 @@ from .._models.tabular_models import as_finite_class, reward_losses
 from .._optimism import RewardRange, greedy
 from .._planners import CrossEntropy, DynamicProgramming, _Search
 from .._spaces import Spaces
+from .._stored import Stored
 
 _ONE_HOT_NOISE = math.sqrt(0.5)  # along a unit vector, two one-hot vectors differ by at most √2
 
@@ -48,7 +50,7 @@ def best_distributions(centres: Array, radii: Array, values: Array) -> Array:
         support &= best >= 0
 
 
-class Optimism(ABC):
+class Optimism(Stored, ABC):
     """`name` is part of the stored format, and `status` says how good the plan is."""
 
     name: str
@@ -67,21 +69,16 @@ class Optimism(ABC):
     @abstractmethod
     def metrics(self) -> dict[str, float]: ...
 
-    @abstractmethod
-    def state_dict(self) -> dict[str, Any]: ...
-
-    @abstractmethod
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
-
 
 class _TableOptimism(Optimism):
     """Widths are those of the transitions, as distances between distributions."""
 
+    _STORED = STORED_COUNTS
+
     def __init__(self, env: Env, horizon: int | None, delta: float, scale: float) -> None:
-        self._shape = table_shape(Spaces(env), f"UCRLEluder.{self.name}", "Use UCRLEluder.gp.")
+        self._counts = Counts(Spaces(env), f"UCRLEluder.{self.name}", "Use UCRLEluder.gp.")
         super().__init__(DynamicProgramming(env, horizon=horizon), delta, scale)
-        self._counts = Counts(*self._shape)
-        self._widths = np.full(self._shape, math.nan)
+        self._widths = np.full(self._counts.shape, math.nan)
 
     def update(self, steps: Transitions) -> None:
         self._counts.width = float(self._widths[steps.states, steps.actions].mean())
@@ -89,12 +86,6 @@ class _TableOptimism(Optimism):
 
     def metrics(self) -> dict[str, float]:
         return self._counts.metrics()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._counts.state_dict()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._counts.load_state_dict(state)
 
 
 class FiniteOptimism(_TableOptimism):
@@ -111,21 +102,13 @@ class FiniteOptimism(_TableOptimism):
         scale: float,
     ) -> None:
         super().__init__(env, horizon, delta, scale)
-        self._moves, self._pay = as_finite_class(transitions, rewards, self._shape)
+        self._moves, self._pay = as_finite_class(transitions, rewards, self._counts.shape)
         noise_std = math.sqrt(as_number(reward_noise, "reward_noise", allow_zero=True))
         # A finite class is its own cover, so one β serves all episodes, with no union over them.
-        self._betas = [
-            self.scale**2
-            * beta_star(
-                math.log(len(stack)),
-                steps=1,
-                delta=self.delta / 4,
-                alpha=0,
-                noise_std=sigma,
-                value_bound=0,
-            ).value
-            for stack, sigma in ((self._moves, _ONE_HOT_NOISE), (self._pay, noise_std))
-        ]
+        beta = functools.partial(beta_star, steps=1, delta=self.delta / 4, alpha=0, value_bound=0)
+        moves = beta(math.log(len(self._moves)), noise_std=_ONE_HOT_NOISE)
+        pay = beta(math.log(len(self._pay)), noise_std=noise_std)
+        self._move_beta, self._pay_beta = self.scale**2 * moves.value, self.scale**2 * pay.value
         self._optimal: dict[tuple[int, int], Array] = {}
 
     def _action_values(self, pair: tuple[int, int]) -> Array:
@@ -139,13 +122,12 @@ class FiniteOptimism(_TableOptimism):
         def apart(centre: Array) -> Array:
             return (counts.visits * ((moves - centre) ** 2).sum(-1)).sum((1, 2))  # type: ignore[no-any-return]
 
-        near_moves = np.flatnonzero(apart(moves[apart(seen).argmin()]) <= self._betas[0])
+        near_moves = np.flatnonzero(apart(moves[apart(seen).argmin()]) <= self._move_beta)
         fitted = pay[reward_losses(counts, pay).argmin()]
-        near_pay = np.flatnonzero(
-            (counts.visits * (pay - fitted) ** 2).sum((1, 2)) <= self._betas[1]
-        )
+        pay_gaps = (counts.visits * (pay - fitted) ** 2).sum((1, 2))
+        near_pay = np.flatnonzero(pay_gaps <= self._pay_beta)
         members = moves[near_moves]
-        self._widths = np.zeros(self._shape)
+        self._widths = np.zeros(self._counts.shape)
         for member in members:
             gaps = np.linalg.norm(members - member, axis=-1).max(0)
             self._widths = np.maximum(self._widths, gaps)
@@ -183,39 +165,27 @@ class TabularOptimism(_TableOptimism):
 
     def _radii(self, episode: int) -> list[float]:
         """√β for transitions and for rewards. Each set may miss with chance δ/2 in all."""
-        (states, actions), alpha = self._shape, episode**-2.0
-        half = (self._high - self._low) / 2
-        families = (
-            (states * math.log1p(2 / alpha), _ONE_HOT_NOISE, 1.0, states + 1),
-            (math.log1p(half / alpha), self._noise_std, half, 1),
-        )
+        (states, actions), alpha = self._counts.shape, episode**-2.0
+        half, pairs = (self._high - self._low) / 2, states * actions
+        steps = (episode - 1) * self.planner.horizon + 1
+        delta = self.delta / (4 * episode * (episode + 1))
         # β grows with the episode here, since its cover does, so no running maximum is needed.
-        betas = (
-            beta_star(
-                states * actions * cover,
-                steps=(episode - 1) * self.planner.horizon + 1,
-                delta=self.delta / (4 * episode * (episode + 1)),
-                alpha=alpha,
-                noise_std=sigma,
-                value_bound=largest,
-                outputs=outputs,
-            )
-            for cover, sigma, largest, outputs in families
-        )
-        return [self.scale * math.sqrt(beta.value) for beta in betas]
+        beta = functools.partial(beta_star, steps=steps, delta=delta, alpha=alpha)
+        cover = pairs * (states * math.log1p(2 / alpha))
+        moves = beta(cover, noise_std=_ONE_HOT_NOISE, value_bound=1.0, outputs=states + 1)
+        pay = beta(pairs * math.log1p(half / alpha), noise_std=self._noise_std, value_bound=half)
+        return [self.scale * math.sqrt(found.value) for found in (moves, pay)]
 
     def _action_values(self, episode: int) -> Array:
-        counts, (states, actions) = self._counts, self._shape
+        counts, (states, actions) = self._counts, self._counts.shape
         visits, new = np.maximum(counts.visits, 1).ravel(), counts.visits.ravel() == 0
         move_radius, pay_radius = self._radii(episode)
         radii = np.where(new, 2.0, np.minimum(move_radius / np.sqrt(visits), 2.0))
         centres = counts.outcomes.reshape(-1, states + 1) / visits[:, None]
         centres[new, -1] = 1.0
         means = (counts.reward_sums.ravel() / visits).clip(self._low, self._high)
-        pay = np.where(
-            new, self._high, np.minimum(means + pay_radius / np.sqrt(visits), self._high)
-        )
-        self._widths = np.minimum(2 * radii, math.sqrt(2)).reshape(self._shape)
+        pay = np.minimum(means + np.where(new, math.inf, pay_radius / np.sqrt(visits)), self._high)
+        self._widths = np.minimum(2 * radii, math.sqrt(2)).reshape(self._counts.shape)
 
         q, value = np.empty((self.planner.horizon, states, actions)), np.zeros(states + 1)
         for row in q[::-1]:
@@ -232,6 +202,7 @@ class ContinuousOptimism(Optimism):
 
     status = "heuristic"
     planner: CrossEntropy
+    _STORED: ClassVar = {"model": "_model", "radius": "_planned_radius"}
 
     def __init__(
         self,
@@ -249,9 +220,8 @@ class ContinuousOptimism(Optimism):
 
     def _radius(self, gains: Tensor) -> Tensor:
         """The self-normalised band of IGP-UCB, with δ shared among the outputs."""
-        return self.scale * (
-            self._norm + (gains + 2 * math.log((self._dims + 1) / self.delta)).sqrt()
-        )
+        log_chance = 2 * math.log((self._dims + 1) / self.delta)
+        return self.scale * (self._norm + (gains + log_chance).sqrt())
 
     def plan(self, first_state: Any, episode: int, rng: np.random.Generator) -> Policy:
         return _Search(self.planner, self._model._optimistic(self._radius), rng, self._dims)
@@ -264,10 +234,3 @@ class ContinuousOptimism(Optimism):
     def metrics(self) -> dict[str, float]:
         found = self._model.metrics()
         return {**found, "width": 2 * self._planned_radius * found["width"]}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"model": self._model.state_dict(), "radius": self._planned_radius}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state["model"])
-        self._planned_radius = float(state["radius"])

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..._covariance.forms import Covariance
 from ..._covariance.recognise import Kernel, as_scalar_covariance, require_kernel
+from ..._posterior.factor import Factor
 from ..._posterior.make_factor import make_factor
 from ..._rollout.agent import Array, Env
 from ..._util.checks import as_scale
@@ -18,24 +20,17 @@ def merged_gain(covariance: Covariance, points: Tensor, noise: Tensor) -> float:
     return make_factor(covariance, points[:0], capacity=len(points)).add(points, noise).sum().item()
 
 
+@dataclass(frozen=True, eq=False)
 class _Ridge(Estimator):
-    def __init__(
-        self,
-        covariance: Covariance,
-        points: Tensor,
-        noise: Tensor,
-        queries: Tensor,
-        radius: Callable[[float], float],
-    ) -> None:
-        self._factor = make_factor(covariance, queries, capacity=len(points))
-        self._radius = radius(self._factor.add(points, noise).sum().item())
+    factor: Factor
+    radius: float
 
     def fit(self, targets: Tensor) -> Callable[[Tensor | None], Tensor]:
-        return lambda x: self._factor.mean(targets[:, None], x)[:, 0]
+        return lambda x: self.factor.mean(targets[:, None], x)[:, 0]
 
     def bonus(self, x: Tensor | None) -> Tensor:
-        variance = self._factor.pool_variance if x is None else self._factor.variance(x)
-        return self._radius * variance.sqrt()
+        variance = self.factor.pool_variance if x is None else self.factor.variance(x)
+        return self.radius * variance.sqrt()
 
 
 class KOVI(ValueIteration):
@@ -91,11 +86,10 @@ class KOVI(ValueIteration):
         return (self._one_hot if self._kernel is None else self._coordinates)(states, actions)
 
     def _estimator(self, points: Tensor, counts: Tensor, queries: Tensor) -> Estimator:
-        def radius(gain: float) -> float:
-            return self._radius(gain) / math.sqrt(self._noise)
-
         covariance = as_scalar_covariance(self._kernel, queries)
-        return _Ridge(covariance, points, self._noise / counts, queries, radius)
+        factor = make_factor(covariance, queries, capacity=len(points))
+        gain = factor.add(points, self._noise / counts).sum().item()
+        return _Ridge(factor, self._radius(gain) / math.sqrt(self._noise))
 
     def _gain(self, points: Tensor, counts: Tensor) -> float:
         covariance = as_scalar_covariance(self._kernel, points)

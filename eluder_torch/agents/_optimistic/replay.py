@@ -65,9 +65,8 @@ class Replay:
             pairs, sources = pairs.unique(return_inverse=True)
             counts, rewards = own.new_zeros(len(pairs), 2).index_add_(0, sources, own).T
             shares = own[:, 0] / counts[sources] * (successors >= 0)
-            found.append(
-                Sample(pairs, counts, rewards / counts, sources, successors.clamp_min(0), shares)
-            )
+            successors = successors.clamp_min(0)
+            found.append(Sample(pairs, counts, rewards / counts, sources, successors, shares))
         return found
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class UCRLEluder(EpisodicAgent):
         <UCRL-Eluder (tabular: relaxation, confidence_scale=0.01)>
     """
 
+    _KNOWLEDGE = "_optimism"
+
     def __init__(self, _optimism: Optimism, _seed: int = 0) -> None:
         if not isinstance(_optimism, Optimism):
             raise TypeError("Build a UCRLEluder with .finite, .tabular, .linear or .gp.")
@@ -155,9 +157,3 @@ class UCRLEluder(EpisodicAgent):
 
     def _identity(self) -> list[Any]:
         return ["UCRL-Eluder", self._optimism.name]
-
-    def _knowledge(self) -> dict[str, Any]:
-        return self._optimism.state_dict()
-
-    def _load_knowledge(self, state: dict[str, Any]) -> None:
-        self._optimism.load_state_dict(state)

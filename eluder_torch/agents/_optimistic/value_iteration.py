@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ..._util.modes import detached
 from .._episodic import EpisodicAgent, Transitions
 from .._optimism import RewardRange, greedy, scale_label
 from .._spaces import Finite, Spaces, finite, horizon_of
+from .._stored import Schema
 from .replay import Replay
 
 
@@ -32,6 +33,7 @@ class Estimator(ABC):
 
 class ValueIteration(EpisodicAgent):
     _NAME: str  # part of the stored format
+    _KNOWLEDGE: ClassVar[Schema] = {"replay": "_replay", "metrics": "_metrics"}
 
     def __init__(
         self,
@@ -53,10 +55,10 @@ class ValueIteration(EpisodicAgent):
         low, high = self._value_range(0)
         self._span = max(high, 0) - min(low, 0)
         states = spaces.states
-        self._table_size = states.size * self._actions if isinstance(states, Finite) else None
+        count = states.size if isinstance(states, Finite) else None
+        self._table_size = None if count is None else count * self._actions
         what = f"A table of {self._table_size or 0:,} states and actions"
         require_memory(4 * (self._table_size or 0) * self.horizon, torch.device("cpu"), what, "")
-        count = states.size if isinstance(states, Finite) else None
         self._replay = Replay(count, states.width, self._actions)
         self._estimators: list[Estimator] = []
         self._metrics = {"information_gain": 0.0, "width": math.nan}
@@ -72,10 +74,8 @@ class ValueIteration(EpisodicAgent):
     def _gain(self, points: Tensor, counts: Tensor) -> float: ...
 
     def _coordinates(self, states: Array, actions: Array) -> Tensor:
-        spaces = self._spaces
-        return torch.cat(
-            [spaces.states.coordinates(states), spaces.actions.coordinates(actions)], 1
-        )
+        first, second = self._spaces.states, self._spaces.actions
+        return torch.cat([first.coordinates(states), second.coordinates(actions)], 1)
 
     def _pair_numbers(self, states: Array, actions: Array) -> Tensor:
         return torch.from_numpy(states * self._actions + actions)
@@ -118,14 +118,14 @@ class ValueIteration(EpisodicAgent):
         if table:
             q = torch.stack(table[::-1]).reshape(self.horizon, -1, self._actions)
             return TablePolicy(greedy(q.numpy(), self._rng))
-        lots = int(self._rng.integers(2**63))
+        tie_seed = int(self._rng.integers(2**63))
 
         @detached
         def policy(step: int, at: Array) -> Array:
             x = self._with_each_action(at)
             q = fits[step](x) + estimators[0 if self._pooled else step].bonus(x)
             q = q.clamp(*self._value_range(step)).reshape(-1, self._actions)
-            return greedy(q.numpy(), np.random.default_rng([lots, step]))
+            return greedy(q.numpy(), np.random.default_rng([tie_seed, step]))
 
         return policy
 
@@ -141,9 +141,8 @@ class ValueIteration(EpisodicAgent):
         for sample in self._replay.samples(1 if self._pooled else self.horizon):
             states, actions = np.divmod(sample.pairs.numpy(), self._actions)
             if len(states):
-                gain += self._gain(
-                    self._inputs(self._replay.states[states], actions), sample.counts
-                )
+                points = self._inputs(self._replay.states[states], actions)
+                gain += self._gain(points, sample.counts)
         self._metrics = {"information_gain": gain, "width": width}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,10 +158,3 @@ class ValueIteration(EpisodicAgent):
 
     def _identity(self) -> list[Any]:
         return [self._NAME, self._pooled]
-
-    def _knowledge(self) -> dict[str, Any]:
-        return {"replay": self._replay.state_dict(), "metrics": self.metrics()}
-
-    def _load_knowledge(self, state: dict[str, Any]) -> None:
-        self._replay.load_state_dict(state["replay"])
-        self._metrics = dict(state["metrics"])

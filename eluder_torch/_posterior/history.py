@@ -1,0 +1,93 @@
+"""Observed points, and a factor of them that stays true to a kernel which may change."""
+
+import torch
+from torch import Tensor
+
+from .._covariance.forms import Covariance
+from .._covariance.kernel_watch import has_changed, snapshot
+from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._util.errors import PrecisionWarning, warn
+from .factor import Factor
+from .make_factor import make_factor
+
+Block = tuple[Tensor, Tensor]  # points (n, d) and their noise (n,), which entered together
+
+
+class History:
+    """The factor is pinned to `pool`, which may be empty, and is built when it is asked for."""
+
+    def __init__(self, kernel: Kernel | None, pool: Tensor) -> None:
+        self.kernel, self.pool, self._kernel_then = kernel, pool, snapshot(kernel)
+        self._covariance: Covariance | None = None
+        self._restart([])
+
+    def _restart(self, blocks: list[Block]) -> None:
+        self.blocks, self._gain, self._warned = blocks, 0.0, False
+        self._factor: Factor | None = None
+
+    def compact(self) -> None:
+        """Join the blocks, so that the next factor takes one factorisation."""
+        columns = [torch.cat(parts) for parts in zip(*self.blocks, strict=True)]
+        self._restart([(columns[0], columns[1])] if columns else [])
+
+    def factor(self) -> Factor:
+        """Rebuilt if the kernel has changed since it was made."""
+        if has_changed(self.kernel, self._kernel_then):
+            self.compact()
+            self._covariance = None
+        if self._factor is None:
+            if self._covariance is None:
+                like = self.pool.new_zeros(1, self.pool.shape[1])
+                self._covariance = self._prepared(as_scalar_covariance(self.kernel, like))
+                self._kernel_then = snapshot(self.kernel)
+            factor = make_factor(self._covariance, self.pool, capacity=self._capacity())
+            self._gain = sum((self.extend(factor, *block) for block in self.blocks), 0.0)
+            self._factor = factor
+            self._warn_once(factor)
+        return self._factor
+
+    @property
+    def gain(self) -> float:
+        self.factor()
+        return self._gain
+
+    def add(self, points: Tensor, noise: Tensor, indices: Tensor | None = None) -> Tensor:
+        """Returns the increments of the gain. `indices` says where in the pool the points are."""
+        factor = self.factor()
+        if not (factor.covariance.diagonal(points) / noise).max() < 1e290:
+            raise ValueError(
+                f"k(x, x)/noise overflows float64 at noise={noise.min().item():g}. "
+                "Raise noise or rescale x."
+            )
+        if indices is None:
+            increments = factor.add(points, noise)
+        else:
+            increments = factor.add_from_pool(indices, noise)
+        self._remember(factor, (points.clone(), noise.clone()), increments.sum().item())
+        return increments
+
+    def extend(self, factor: Factor, points: Tensor, noise: Tensor) -> float:
+        """Add points to any factor on this pool, without remembering them. Returns their gain."""
+        return factor.add(points, noise).sum().item()
+
+    def _prepared(self, covariance: Covariance) -> Covariance:
+        """Called once for each state of the kernel, so a subclass can attach its caches."""
+        return covariance
+
+    def _capacity(self) -> int:
+        """How many points a new factor reserves room for."""
+        return 0
+
+    def _remember(self, factor: Factor, block: Block, gain: float) -> None:
+        self.blocks.append(block)
+        self._gain += gain
+        self._warn_once(factor)
+
+    def _warn_once(self, factor: Factor) -> None:
+        if not self._warned and factor.unresolved:
+            self._warned, least = True, torch.cat([noise for _, noise in self.blocks]).min().item()
+            warn(
+                f"noise={least:g} is too small for float64 beside the kernel's variance, so the "
+                "posterior's values are estimates. Raise noise.",
+                PrecisionWarning,
+            )

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import json
 import math
 import pickle
 import weakref
@@ -178,6 +179,41 @@ def test_version_1_states_still_load(case):
     assert result.metrics["width"] >= 0
 
 
+def after_version_1(case):
+    """The actions of a loaded agent through the rest of its episode, and two more."""
+    env = CASES[case][0]()
+    agent = CASES[case][1](env)
+    agent.load_state_dict(torch.load(FIXTURES / "agents-v1.pt", weights_only=True)[case])
+    return play(agent, env, 12, env.reset(seed=1)[0])[0]
+
+
+@cases
+def test_version_1_states_lead_to_the_actions_of_their_release(case):
+    expected = json.loads((FIXTURES / "agents-v1-actions.json").read_text())[case]
+    np.testing.assert_allclose(after_version_1(case), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "path"),
+    [
+        ("gp-ucb", ["pending"]),
+        ("psrl-tabular", ["knowledge", "visits"]),
+        ("psrl-lqr", ["knowledge", "moves", "root"]),
+        ("psrl-gp", ["knowledge", "data"]),
+    ],
+)
+def test_a_stored_array_of_another_width_is_refused(case, path):
+    agent = started(case)[0]
+    before, state = agent.state_dict(), agent.state_dict()
+    part = state
+    for key in path[:-1]:
+        part = part[key]
+    part[path[-1]] = part[path[-1]][..., 1:]
+    with pytest.raises(ValueError, match="an array has shape"):
+        agent.load_state_dict(state)
+    assert same(agent.state_dict(), before)
+
+
 class Spaces(gym.Env):
     horizon = 3
 
@@ -233,3 +269,31 @@ def test_runs_repeat_by_seed_and_compare_shares_their_chance():
         (mean, error), ((once(3) + once(4)) / 2, (once(3) - once(4)).abs() / 2)
     )
     assert error[-1] > 0
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+@pytest.mark.parametrize(
+    ("env", "measure"),
+    [(river(), "cumulative regret"), (gym.make("FrozenLake-v1", max_episode_steps=4), "return")],
+)
+def test_a_comparison_plots_each_mean_and_its_band(env, measure, seeds, tmp_path, monkeypatch):
+    from matplotlib.figure import Figure
+
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, *a, **k: figures.append(f) or save(f, *a, **k))
+    # Matplotlib would read the first as a formula, and leave the second out of the legend.
+    makers = {r"$\cost$": PSRL.tabular, "_second": KOVI}
+    found = et.compare(makers, env, episodes=4, seeds=seeds)
+    found.plot(tmp_path / "new" / "curves.png")
+    assert (tmp_path / "new" / "curves.png").read_bytes().startswith(b"\x89PNG")
+    (axes,) = figures[0].axes
+    assert [text.get_text() for text in axes.get_legend().get_texts()] == list(makers)
+    assert axes.get_ylabel() == measure
+    for runs, line, band in zip(found.runs.values(), axes.lines, axes.collections, strict=True):
+        curves = [one.returns if measure == "return" else one.regret.cumsum(0) for one in runs]
+        mean = np.mean([curve.tolist() for curve in curves], 0)
+        np.testing.assert_allclose(line.get_xydata(), np.c_[1:5, mean])
+        if seeds > 1:
+            x, y = band.get_paths()[0].vertices.T
+            half = 2 * np.std([curve[-1].item() for curve in curves], ddof=1) / seeds**0.5
+            assert [y[x == 4].min(), y[x == 4].max()] == pytest.approx(mean[-1] + [-half, half])

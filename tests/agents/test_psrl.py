@@ -129,6 +129,56 @@ def test_cross_entropy_nearly_matches_riccati_on_the_true_system():
         et.run(PSRL(agents.GeneralizedLinearModel(env), agents.Riccati(env)), env, episodes=1)
 
 
+class Discounted(agents.Planner):
+    """Written as a user would, with public names alone."""
+
+    def __init__(self, env, discount):
+        super().__init__(env)
+        self.discount = discount
+
+    def plan(self, system, rng):
+        transitions, rewards = system
+        values, table = np.zeros(len(rewards)), []
+        for _ in range(self.horizon):
+            q = rewards + self.discount * transitions @ values
+            values = q.max(1)
+            table.insert(0, q.argmax(1))
+        return lambda step, states: table[step][states]
+
+
+def test_a_users_planner_acts_has_exact_regret_and_resumes():
+    def build(discount):
+        return PSRL(agents.TabularModel(env), Discounted(env, discount))
+
+    env = envs.RiverSwim(3, 8)
+    agent = build(1.0)
+    found, exact = (et.run(one, env, episodes=30) for one in (agent, PSRL.tabular(env)))
+    assert (found.regret_kind, agent.label) == ("exact", "PSRL (TabularModel, Discounted)")
+    torch.testing.assert_close((found.returns, found.regret), (exact.returns, exact.regret))
+
+    twin, greedy = build(1.0), build(0.0)
+    for other in (twin, greedy):
+        other.load_state_dict(agent.state_dict())
+    later = [et.run(one, env, episodes=10, seed=1).regret for one in (agent, twin, greedy)]
+    assert torch.equal(later[0], later[1])
+    assert later[2].sum() > 2 * later[0].sum()
+
+
+def test_a_users_parts_are_told_what_they_lack():
+    class Unprepared(Discounted):
+        def __init__(self):
+            pass
+
+    class Unsaved(agents.Model):
+        update = sample = None
+
+    env = envs.RiverSwim()
+    with pytest.raises(TypeError, match=r"super\(\).__init__\(env\)"):
+        PSRL(agents.TabularModel(env), Unprepared())
+    with pytest.raises(NotImplementedError, match="Unsaved has no state_dict"):
+        PSRL(Unsaved(env), Discounted(env, 1.0)).state_dict()
+
+
 def test_psrl_learns_riverswim_and_deep_sea():
     found = et.compare({"psrl": PSRL.tabular}, envs.RiverSwim(), episodes=300, seeds=5)
     assert found.curve("psrl")[0][-1] < 80

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from . import theory as theory
     from . import training as training
     from . import wrappers as wrappers
+    from ._classes.finite import FiniteClass as FiniteClass
+    from ._classes.generalized_linear import GeneralizedLinearClass as GeneralizedLinearClass
+    from ._classes.linear import LinearClass as LinearClass
+    from ._classes.network import NetworkClass as NetworkClass
+    from ._classes.quadratic import QuadraticClass as QuadraticClass
+    from ._classes.rkhs_ball import RKHSBall as RKHSBall
     from ._design.api import greedy_design as greedy_design
     from ._design.api import greedy_order as greedy_order
     from ._design.api import maximize_gain as maximize_gain
@@ -25,13 +31,7 @@ if TYPE_CHECKING:
     from ._design.result import ContinuousDesign as ContinuousDesign
     from ._design.result import Design as Design
     from ._dimension.api import eluder_dimension as eluder_dimension
-    from ._dimension.classes import FiniteClass as FiniteClass
-    from ._dimension.classes import FunctionClass as FunctionClass
-    from ._dimension.classes import RKHSBall as RKHSBall
-    from ._dimension.parametric import GeneralizedLinearClass as GeneralizedLinearClass
-    from ._dimension.parametric import LinearClass as LinearClass
-    from ._dimension.parametric import NetworkClass as NetworkClass
-    from ._dimension.parametric import QuadraticClass as QuadraticClass
+    from ._dimension.function_class import FunctionClass as FunctionClass
     from ._dimension.result import EluderDimension as EluderDimension
     from ._dimension.width import is_independent as is_independent
     from ._dimension.width import width as width
@@ -77,13 +77,13 @@ _EXPORTS = {
     "._domain.point_set": ("PointSet",),
     "._design.result": ("Bracket", "ContinuousDesign", "Design"),
     "._dimension.api": ("eluder_dimension",),
-    "._dimension.classes": ("FiniteClass", "FunctionClass", "RKHSBall"),
-    "._dimension.parametric": (
-        "GeneralizedLinearClass",
-        "LinearClass",
-        "NetworkClass",
-        "QuadraticClass",
-    ),
+    "._classes.finite": ("FiniteClass",),
+    "._dimension.function_class": ("FunctionClass",),
+    "._classes.rkhs_ball": ("RKHSBall",),
+    "._classes.generalized_linear": ("GeneralizedLinearClass",),
+    "._classes.linear": ("LinearClass",),
+    "._classes.network": ("NetworkClass",),
+    "._classes.quadratic": ("QuadraticClass",),
     "._dimension.result": ("EluderDimension",),
     "._dimension.width": ("is_independent", "width"),
     "._dimension.witness": ("Witness",),

@@ -17,8 +17,7 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch._design.space import check_space
-from eluder_torch._dimension.beam import _Beam, _Style
-from eluder_torch._dimension.walk import narrowest_first
+from eluder_torch._dimension.searches.walk import narrowest_first
 from eluder_torch._util import memory
 from eluder_torch._util.clock import Clock
 
@@ -390,13 +389,16 @@ def test_sequences_do_not_wait_for_each_step(name, dims, epsilon):
     assert count < len(found[0]) / 2
 
 
-def test_the_beam():
-    x, generator, orders = rand(1500, 30).cuda(), torch.Generator().manual_seed(0), []
-    beam = _Beam(x * 5, [], _Style(2, 0.5), generator)
-    assert synchronisations(lambda: orders.append(beam.grow(8, Clock()))) < len(orders[0]) / 4
-    found = et.eluder_dimension(et.RKHSBall(), x, epsilon=0.4)
-    assert found.verify()
-    assert found.lower >= 0.97 * len(orders[0])
+def test_a_class_with_only_a_width():
+    class Lines(et.FunctionClass):
+        def width(self, x, given, epsilon):
+            return et.width(x, given=given, epsilon=epsilon)
+
+    def work(put):
+        found = et.eluder_dimension(Lines(), put(rand(20, 2)), epsilon=0.5)
+        return found.indices, found.witness.widths, found.verify()
+
+    compare(work, 1e-6)
 
 
 @pytest.mark.parametrize("name", ["features", "rbf", "sum"])

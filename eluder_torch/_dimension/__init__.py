@@ -1,1 +1,1 @@
-"""Widths, eluder sequences and brackets on the eluder dimension."""
+"""The eluder dimension: what a function class must offer, and the brackets built on that."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._covariance.forms import Covariance, Features
+from .._covariance.forms import Covariance
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal, require_psd
 from .spectrum import Spectrum
@@ -44,7 +44,7 @@ def dot_error(covariance: Covariance, dims: int, count: int) -> float:
 def geometry_of(covariance: Covariance, history: Tensor, queries: Tensor, unit: float) -> Geometry:
     """`unit` is (ε/2S)². An empty history becomes one zero row, which constrains nothing."""
     count = history.shape[-2]
-    if isinstance(covariance, Features):
+    if covariance.explicit:
         rows, asked = (covariance.embed(x) / math.sqrt(unit) for x in (history, queries))
         rows = rows if count else torch.nn.functional.pad(rows, (0, 0, 0, 1))
         return FeatureGeometry(rows, asked, dot_error(covariance, rows.shape[-1], count))

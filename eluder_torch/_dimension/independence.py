@@ -25,7 +25,7 @@ class Decision(NamedTuple):
     witness: Tensor  # (..., m, d) weights, or (..., m, n + 1) coefficients with the query's last
 
 
-class Trial(NamedTuple):
+class Unscaled(NamedTuple):
     """A function, before scaling. `mass` bounds the size of the terms that were summed."""
 
     value: Tensor  # at the query
@@ -35,11 +35,11 @@ class Trial(NamedTuple):
 
     def scaled(self, prior: Tensor, trace: Tensor, error: float) -> tuple[Tensor, Tensor]:
         """The largest multiple that surely meets both constraints, and its least value."""
-        slip = SAFETY * error * self.mass
-        norm = (self.norm_squared.clamp_min(0) + 2 * slip * self.mass).sqrt()
-        energy = self.energy_squared.clamp_min(0).sqrt() + slip * trace.sqrt()
+        rounding = SAFETY * error * self.mass
+        norm = (self.norm_squared.clamp_min(0) + 2 * rounding * self.mass).sqrt()
+        energy = self.energy_squared.clamp_min(0).sqrt() + rounding * trace.sqrt()
         multiple = 1 / ((1 + SAFETY * error) * torch.maximum(norm, energy)).clamp_min(1e-150)
-        return multiple, multiple * (self.value - slip * prior.sqrt())
+        return multiple, multiple * (self.value - rounding * prior.sqrt())
 
 
 def decide(geometry: Geometry) -> Decision:
@@ -63,8 +63,8 @@ def _decide_on_features(geometry: FeatureGeometry, spectrum: Spectrum, rho: Tens
         (inside * spectrum.resolved[..., None, :]) @ spectrum.directions,
     ):
         norm, energy = weights.square().sum(-1), (weights @ history.mT).square().sum(-1)
-        trial = Trial((weights * queries).sum(-1), norm, energy, norm.sqrt())
-        options.append((weights, *trial.scaled(prior, squares.sum(-1, keepdim=True), error)))
+        function = Unscaled((weights * queries).sum(-1), norm, energy, norm.sqrt())
+        options.append((weights, *function.scaled(prior, squares.sum(-1, keepdim=True), error)))
 
     dual = spectrum.ridge_weights(rho)
     mass = prior.sqrt() + (dual.abs() @ squares.sqrt()[..., None])[..., 0]
@@ -76,24 +76,24 @@ def _decide_on_gram(geometry: GramGeometry, spectrum: Spectrum, rho: Tensor) -> 
     gram, cross, prior, error = geometry.gram, geometry.cross, geometry.prior, geometry.error
     variances = diagonal(gram).clamp_min(0)
 
-    def trial_of(others: Tensor, own: float) -> Trial:
+    def function_of(others: Tensor, own: float) -> Unscaled:
         """For own·k(·, x) + Σ others·k(·, xᵢ)."""
         on_history, value = others @ gram + own * cross, (others * cross).sum(-1) + own * prior
         mass = own * prior.sqrt() + (others.abs() @ variances.sqrt()[..., None])[..., 0]
         norm = (others * on_history).sum(-1) + own * value
-        return Trial(value, norm, on_history.square().sum(-1), mass)
+        return Unscaled(value, norm, on_history.square().sum(-1), mass)
 
     dual = spectrum.ridge_weights(rho)
     # For a query in the history's span, the first function is lost in rounding; the second is not.
     reach = torch.where(spectrum.resolved, spectrum.values.rsqrt(), 0.0)[..., None, :]
     in_span = (spectrum.coordinates * spectrum.inverse_shifted(rho) * reach) @ spectrum.vectors.mT
-    trials, options = [], []
+    functions, options = [], []
     for others, own in ((-dual, 1.0), (in_span, 0.0)):
-        trials.append(trial_of(others, own))
-        scaled = trials[-1].scaled(prior, variances.sum(-1, keepdim=True), error)
+        functions.append(function_of(others, own))
+        scaled = functions[-1].scaled(prior, variances.sum(-1, keepdim=True), error)
         options.append((torch.nn.functional.pad(others, (0, 1), value=own), *scaled))
 
-    residual = trials[0]
+    residual = functions[0]
     distance = residual.norm_squared.clamp_min(0) + 2 * SAFETY * error * residual.mass.square()
     return _decision(options, distance.sqrt(), dual, error)
 

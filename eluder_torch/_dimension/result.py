@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._design.result import Bracket
-from .classes import FunctionClass
+from .function_class import FunctionClass
 from .storage import read_result, write_result
 from .witness import Witness
 
@@ -58,7 +58,7 @@ class EluderDimension(Bracket):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the result and its witness, whole or not at all. The class is not saved."""
-        write_result(vars(self), path)
+        write_result(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], function_class: FunctionClass) -> "EluderDimension":
@@ -69,7 +69,8 @@ class EluderDimension(Bracket):
         result = cls(**read_result(path, function_class))
         if not result.verify():
             raise ValueError(
-                f"The sequence in {path} fails its recheck, so the file is damaged. Measure again."
+                f"The sequence in {path} fails its recheck: the file is damaged, or function_class "
+                "is not the one that was measured. Measure again."
             )
         return result
 

@@ -7,7 +7,7 @@ span and squared distance r from it,
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,11 @@ from .._numerics.distance import ROUNDOFF
 
 # Outside this range the objective is within rounding of its value at the nearer end.
 LOG_RHO_RANGE = 37
+
+
+def _floor(values: Tensor) -> Tensor:
+    """The rounding error in a Gram matrix's eigenvalues."""
+    return (8 * ROUNDOFF * values[..., -1:]).clamp_min(1e-290)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,29 +39,39 @@ class Spectrum:
     def of_gram(cls, gram: Tensor, cross: Tensor, prior: Tensor) -> "Spectrum":
         """From K(history), K(queries, history) and k(x, x)."""
         values, vectors = torch.linalg.eigh(gram.detach())
-        floor = (8 * ROUNDOFF * values[..., -1:]).clamp_min(1e-290)
+        floor = _floor(values)
         resolved, values = values > 4 * floor, torch.maximum(values, floor)
-        projected = cross.detach() @ vectors
-        dust = projected.abs() <= 32 * ROUNDOFF * projected.norm(dim=-1, keepdim=True)
-        projected = projected.masked_fill(dust & ~resolved[..., None, :], 0.0)
+        return cls(values, vectors, cross, prior, resolved).at_kernel_values(cross, prior)
+
+    def at_kernel_values(self, cross: Tensor, prior: Tensor) -> "Spectrum":
+        """The same history, and other queries."""
+        values, prior, projected = self.values, prior.detach(), cross.detach() @ self.vectors
+        negligible = projected.abs() <= 32 * ROUNDOFF * projected.norm(dim=-1, keepdim=True)
+        projected = projected.masked_fill(negligible & ~self.resolved[..., None, :], 0.0)
         coordinates = projected * values.rsqrt()[..., None, :]
-        residual = prior.detach() - coordinates.square().sum(-1)
+        residual = prior - coordinates.square().sum(-1)
         # A query in the span is left with a residual of rounding error, whose root would show.
-        spread = (coordinates.square() * (floor * resolved / values)[..., None, :]).sum(-1)
-        error = torch.minimum(32 * ROUNDOFF * prior.detach() + spread, 1e-13 * prior.detach())
-        residual = torch.where(residual > error, residual, 0.0)
-        return cls(values, vectors, coordinates, residual, resolved)
+        shares = _floor(values) * self.resolved / values
+        spread = (coordinates.square() * shares[..., None, :]).sum(-1)
+        error = torch.minimum(32 * ROUNDOFF * prior + spread, 1e-13 * prior)
+        return replace(self, coordinates=coordinates, residual=residual.where(residual > error, 0))
 
     @classmethod
     def of_features(cls, history: Tensor, queries: Tensor) -> "Spectrum":
         vectors, singular, directions = torch.linalg.svd(history.detach(), full_matrices=False)
-        coordinates = queries.detach() @ directions.mT
-        outside = queries.detach() - coordinates @ directions
-        if directions.shape[-2] == directions.shape[-1]:
-            outside = torch.zeros_like(outside)
         resolved = singular > 64 * ROUNDOFF * singular[..., :1]
+        unplaced = cls(singular.square(), vectors, queries, queries, resolved, directions)
+        return unplaced.at_features(queries)
+
+    def at_features(self, queries: Tensor) -> "Spectrum":
+        """The same history, and other queries."""
+        assert self.directions is not None
+        coordinates = queries.detach() @ self.directions.mT
+        outside = queries.detach() - coordinates @ self.directions
+        if self.directions.shape[-2] == self.directions.shape[-1]:
+            outside = torch.zeros_like(outside)
         residual = outside.square().sum(-1)
-        return cls(singular.square(), vectors, coordinates, residual, resolved, directions, outside)
+        return replace(self, coordinates=coordinates, residual=residual, outside=outside)
 
     def inverse_shifted(self, rho: Tensor) -> Tensor:
         """1/(λ + ρ) for each query, shape (..., m, r)."""

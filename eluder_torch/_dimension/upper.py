@@ -75,8 +75,8 @@ def least_pair_determinant(pool: Pool) -> float:
     for part in chunks(len(pool), 4 * len(pool), device=prior.device):
         later = slice(part.start, None)
         squares = (covariance.matrix(pool.rows[part], pool.rows[later]) / unit).square_()
-        doubt = 5 * covariance.entry_error(pool.rows.shape[-1]) + 16 * ROUNDOFF
-        determinants = prior[part, None] * prior[later] * (1 - doubt) - squares
+        error = 5 * covariance.entry_error(pool.rows.shape[-1]) + 16 * ROUNDOFF
+        determinants = prior[part, None] * prior[later] * (1 - error) - squares
         diagonal(determinants).fill_(math.inf)
         least.append(determinants.min())
     return max(0.0, torch.stack(least).min().item())

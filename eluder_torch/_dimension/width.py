@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._covariance.forms import Features
 from .._covariance.recognise import Kernel, as_covariance, require_one_output
 from .._util.checks import (
     TensorLike,
@@ -121,9 +120,8 @@ def _geometries(
         )
     )
     count = history.shape[-2]
-    rank = min(count, history.shape[-1]) if isinstance(covariance, Features) else count
-    like = history[..., :0, :]
-    features = covariance.embed(like).shape[-1] if isinstance(covariance, Features) else 0
+    rank = min(count, history.shape[-1]) if covariance.explicit else count
+    features = covariance.feature_count(history)
     held = 6 * math.prod(history.shape[:-2]) * count * (rank + max(features, history.shape[-1]))
     answers = 5 * batch * points.shape[-2] if is_limited() else 0
     require_memory(

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from .._classes.rkhs_ball import RKHSBall
 from .._dimension.api import eluder_dimension
-from .._dimension.classes import RKHSBall
 from .._dimension.result import EluderDimension
 from .._dimension.width import width_unit
 from .._gain.functional import information_gain

@@ -4,30 +4,13 @@ import math
 
 import torch
 
-from .._covariance.recognise import as_scalar_covariance
-from .._dimension.classes import FiniteClass, FunctionClass, RKHSBall
-from .._dimension.parametric import (
-    GeneralizedLinearClass,
-    LinearClass,
-    NetworkClass,
-    QuadraticClass,
-)
+from .._dimension.function_class import FunctionClass
 from .._util.checks import TensorLike, as_count, as_number, as_points, as_tensor
 from .._util.modes import detached
-from ._domains import Domain, Extent, extent_of
+from ._domains import Domain, extent_of
 from ._results import Bound
 
 _E = math.e / (math.e - 1)
-
-
-def _plain(function_class: FunctionClass) -> FunctionClass:
-    linear = isinstance(function_class, RKHSBall) and function_class.kernel is None
-    return LinearClass(vars(function_class)["radius"]) if linear else function_class
-
-
-def _potential(dims: float, spread: float, ratio: float) -> float:
-    """The length allowed by the elliptic potential, when each step adds log(1 + 1/(spread − 1))."""
-    return dims * spread * _E * (math.log(spread) + 2 * math.log(math.hypot(1, ratio))) + 1
 
 
 @detached
@@ -48,47 +31,14 @@ def eluder_bound(
         Bound(135.643, Proposition 2, proved)
     """
     extent, epsilon = extent_of(function_class, domain), as_number(epsilon, "epsilon")
-    kind, p, n = _plain(function_class), extent.dim, function_class.outputs
-    if not isinstance(kind, LinearClass | QuadraticClass | GeneralizedLinearClass):
+    form = function_class._potential(extent, epsilon, as_printed)
+    if form is None:
         return Bound(extent.size, "Proposition 1", trivial=extent.size)
-    ratio, proved, note = 2 * extent.norm * kind.radius / epsilon, True, ""
-    if isinstance(kind, LinearClass):
-        number, value = 2, _potential(p, 4 * n - 1 if as_printed else 3, ratio)
-    elif isinstance(kind, QuadraticClass):
-        number, stretch = 3, math.sqrt(p * n) if kind.norm == "spectral" else 1.0
-        value = _potential(p * (p + 1) / 2, 3, stretch * extent.norm * ratio)
-        if as_printed:
-            value = _potential(p, 4 * p - 1, p * extent.norm * ratio)
-            proved, note = n == 1, "" if n == 1 else "It is stated for one output."
-    else:
-        least, greatest = kind.slopes
-        number, squared = 4, (greatest / least) ** 2
-        value = _potential(p, 2 * squared + 1, least * ratio)
-        if as_printed:
-            value = _potential(p, squared * (4 * n - 2) + 1, ratio)
-            proved, note = False, "It is false for a steep link: it ignores the link's scale."
-    source = f"Proposition {number}{' as printed' if as_printed else ''}"
-    return Bound(value, source, proved, note, trivial=extent.size, scale=epsilon)
-
-
-def _parameters(function_class: FunctionClass, extent: Extent) -> tuple[float, float]:
-    """How many parameters matter, and how far a function can be from the ball's centre."""
-    kind, p, n = _plain(function_class), extent.dim, function_class.outputs
-    if isinstance(kind, LinearClass):
-        return n * p, kind.radius * extent.norm
-    if isinstance(kind, GeneralizedLinearClass):
-        return n * p, kind.slopes[1] * kind.radius * extent.norm
-    if isinstance(kind, QuadraticClass):  # only the symmetric part of θ counts
-        stretch = math.sqrt(n) if kind.norm == "spectral" else 1.0
-        return n * p * (p + 1) / 2, stretch * kind.radius * extent.norm * extent.norm
-    if isinstance(kind, NetworkClass):
-        count = sum(parameter.numel() for parameter in kind._free.values())
-        return count, kind.radius * (kind.lipschitz or math.inf)
-    assert isinstance(kind, RKHSBall)
-    if extent.points is None:
-        return math.inf, math.inf
-    prior = as_scalar_covariance(kind.kernel, extent.points).diagonal(extent.points)
-    return extent.size, kind.radius * math.sqrt(prior.max().item() if len(prior) else 0.0)
+    # The length allowed by the elliptic potential, when each step adds log(1 + 1/(spread − 1)).
+    logarithm = math.log(form.spread) + 2 * math.log(math.hypot(1, form.ratio))
+    value = form.dims * form.spread * _E * logarithm + 1
+    source = f"Proposition {form.proposition}{' as printed' if as_printed else ''}"
+    return Bound(value, source, not form.flaw, form.flaw, trivial=extent.size, scale=epsilon)
 
 
 @detached
@@ -101,10 +51,9 @@ def log_covering_number(
     most. A kernel's ball needs a pool, and a network its `lipschitz`; else the bound is infinite.
     """
     extent, alpha = extent_of(function_class, domain), as_number(alpha, "alpha")
-    if isinstance(function_class, FiniteClass):
-        different = len(function_class.values.unique(dim=0)) if extent.size else 1
-        return Bound(math.log(different), "counting")
-    count, reach = _parameters(function_class, extent)
+    count, reach, _, members = function_class._cover(extent)
+    if members is not None:
+        return Bound(math.log(members), "counting")
     if reach == math.inf:
         remedy = (
             "Give the NetworkClass its lipschitz." if count < math.inf else "See covering_rate."
@@ -119,14 +68,13 @@ def log_covering_number(
 def kolmogorov_dimension(function_class: FunctionClass, domain: Domain = None) -> Bound:
     """Bound lim sup log N(α)/log(1/α), Osband's Definition 1, by the parameters that matter."""
     extent = extent_of(function_class, domain)
-    if isinstance(function_class, FiniteClass):
+    count, reach, outputs, members = function_class._cover(extent)
+    if members is not None:
         return Bound(0.0, "counting")
-    count, _ = _parameters(function_class, extent)
-    if isinstance(function_class, NetworkClass):
-        known = function_class.lipschitz is not None
-        note = "" if known else "It assumes that the network is Lipschitz in its parameters."
-        return Bound(count, "volume", known, note)
-    return Bound(min(count, extent.size * function_class.outputs), "volume")
+    if count < reach == math.inf:
+        note = "It assumes that the network is Lipschitz in its parameters."
+        return Bound(count, "volume", False, note)
+    return Bound(count if outputs is None else min(count, extent.size * outputs), "volume")
 
 
 @detached

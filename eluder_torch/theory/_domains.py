@@ -2,17 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from torch import Tensor
-
-from .._dimension.api import largest_norm
-from .._dimension.classes import FiniteClass, FunctionClass, require_class, require_no_domain
-from .._dimension.parametric import GeneralizedLinearClass, NetworkClass
+from .._dimension.function_class import FunctionClass, require_domain
 from .._dimension.result import EluderDimension
+from .._dimension.sizes import Extent, largest_norm
 from .._domain.box import Box
 from .._domain.sampling import finite_points
-from .._util.checks import TensorLike, as_count, as_number, as_points, as_scale
+from .._util.checks import TensorLike, as_count, as_number, as_scale
 from ._results import Bound
 
 
@@ -32,34 +29,18 @@ Domain: TypeAlias = TensorLike | Box | Ball | None
 Dimension: TypeAlias = float | Bound | EluderDimension
 
 
-class Extent(NamedTuple):
-    dim: int
-    norm: float
-    size: float  # how many points; infinity for a region
-    points: Tensor | None
-
-
 def extent_of(function_class: FunctionClass, domain: Domain) -> Extent:
-    require_class(function_class)
-    if isinstance(function_class, FiniteClass):
-        require_no_domain(domain)
-        return Extent(0, 0.0, function_class.values.shape[1], None)
+    require_domain(function_class, domain)
     if domain is None:
-        raise TypeError("domain is None. Pass points, an et.Box or an et.theory.Ball.")
+        return Extent(0, 0.0, function_class._own_points or 0)
     if isinstance(domain, Box) and (listed := finite_points(domain)) is not None:
         domain = listed
     if isinstance(domain, Ball):
-        extent = Extent(domain.dim, domain.radius, math.inf, None)
-    elif isinstance(domain, Box):
-        extent = Extent(domain.dim, largest_norm(domain), math.inf, None)
-    elif isinstance(function_class, NetworkClass):
-        extent = Extent(0, 0.0, len(function_class._inputs(domain, "domain")), None)
-    else:
-        points = as_points(domain, "domain", batched=False).detach().double()
-        extent = Extent(points.shape[1], largest_norm(points), len(points), points)
-    if isinstance(function_class, GeneralizedLinearClass):
-        function_class._check_slopes(extent.norm)
-    return extent
+        return Extent(domain.dim, domain.radius, math.inf)
+    if isinstance(domain, Box):
+        return Extent(domain.dim, largest_norm(domain), math.inf)
+    points = function_class._inputs(domain, "domain")
+    return Extent(math.prod(points.shape[1:]), largest_norm(points), len(points), points)
 
 
 def as_dimension(dimension: Dimension, epsilon: float) -> float:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import torch
 
-from .._covariance.forms import Features, Stationary
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .._util.checks import TensorLike, as_count, as_number, as_points
 from .._util.memory import require_memory
@@ -43,15 +42,15 @@ def gain_rate(kernel: Kernel | None = None, *, dim: int, beta: float | None = No
         return Rate("T", (dim + 1) / (beta + dim), None, "Lemma 4.4")
     like = torch.ones(1, dim, dtype=torch.float64)
     covariance = as_scalar_covariance(kernel, like)
-    if isinstance(covariance, Features):
-        return Rate("T", 0, 1, "Srinivas et al. (2009)", covariance.embed(like).shape[-1])
-    if not isinstance(covariance, Stationary):
+    if covariance.explicit:
+        return Rate("T", 0, 1, "Srinivas et al. (2009)", covariance.feature_count(like))
+    if (profile := getattr(covariance, "profile", None)) is None:
         raise ValueError(
             f"No rate is known for this kernel ({type(kernel).__name__}). Estimate beta with "
             "fit_eigendecay, and pass that."
         )
-    dim = dim if covariance.dims is None else covariance.dims.numel()
-    power, log_power = covariance.profile.gain_growth(dim)
+    columns = getattr(covariance, "dims", None)
+    power, log_power = profile.gain_growth(dim if columns is None else columns.numel())
     if power == 0:
         return Rate("T", power, log_power, "Srinivas et al. (2009)")
     note = "It assumes uniformly bounded eigenfunctions."

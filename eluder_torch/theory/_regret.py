@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .._covariance.recognise import Kernel
 from .._design.bounds.relaxation import BoundAt
 from .._design.space import check_space
-from .._dimension.classes import FunctionClass, require_class
+from .._dimension.function_class import FunctionClass, require_class
 from .._domain.limits import REPEATS
 from .._util.checks import TensorLike, as_count, as_number, as_probability
 from .._util.clock import Clock

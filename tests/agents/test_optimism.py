@@ -10,10 +10,9 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch import envs
-from eluder_torch._covariance.recognise import as_scalar_covariance
 from eluder_torch.agents import FLSVI, KOVI, UCRLEluder
-from eluder_torch.agents._optimistic.class_estimators import BallEstimator, Sampling, TableEstimator
 from eluder_torch.agents._optimistic.confidence_sets import best_distributions
+from eluder_torch.agents._optimistic.flsvi import sample_weights
 
 from oracles import rand
 
@@ -119,15 +118,11 @@ def test_kovi_is_ridge_regression_with_a_bonus(pooled):
 @pytest.mark.parametrize("kernel", [None, et.kernels.RBF(0.5)])
 def test_a_balls_fit_sensitivity_sample_and_bonus(kernel):
     points, queries, targets = rand(4, 6), rand(3, 6), 3 * rand(4)
-    counts, covariance = (
-        torch.tensor([1.0, 400, 30, 2000]).double(),
-        as_scalar_covariance(kernel, points),
-    )
-    sampling = Sampling(20.0, np.random.default_rng(0))
-    made = [
-        BallEstimator(covariance, 2.0, points, counts, queries, 0.3, sampling) for _ in range(100)
-    ]
-    weights = torch.stack([estimator.weights for estimator in made])
+    counts, rng = torch.tensor([1.0, 400, 30, 2000]).double(), np.random.default_rng(0)
+    ball = et.RKHSBall(kernel, 2.0)
+    data = ball._regression(points, counts, None)
+    chances = 20 * data.sensitivities(0.3)
+    weights = torch.stack([sample_weights(counts, chances, rng) for _ in range(100)])
     assert (weights.mean(0) / counts).tolist() == approx([1] * 4, rel=0.15)
     assert (weights[:, 0] == 1).all()  # a lone point is too sensitive to drop
     assert weights[:, 3].unique().diff().min() > 50  # and each survivor of many stands for many
@@ -138,25 +133,27 @@ def test_a_balls_fit_sensitivity_sample_and_bonus(kernel):
     features, theta = vectors * values.clip(0) ** 0.5, cvxpy.Variable(7)
     loss = cvxpy.norm(cvxpy.multiply(counts.sqrt().numpy(), features[:4] @ theta - targets.numpy()))
     cvxpy.Problem(cvxpy.Minimize(loss), [cvxpy.norm(theta) <= 2]).solve("CLARABEL")
-    assert made[0].fit(targets)(None).tolist() == approx(features[4:] @ theta.value, abs=2e-3)
+    fitted = data.at(queries)(data.fit(targets[:, None]))[:, 0]
+    assert fitted.tolist() == approx(features[4:] @ theta.value, abs=2e-3)
     apart = cvxpy.norm(cvxpy.multiply(weights[0].sqrt().numpy(), features[:4] @ theta))
     limits = [cvxpy.norm(theta) <= 4, apart <= 2 * 0.3**0.5]
     widths = [
         cvxpy.Problem(cvxpy.Maximize(f @ theta), limits).solve("CLARABEL") for f in features[4:]
     ]
-    assert made[0].bonus(queries).tolist() == approx(widths, rel=1e-4)
+    sample = ball._regression(points, weights[0], None)
+    assert sample.pair_widths(queries, 4 * 0.3).tolist() == approx(widths, rel=1e-4)
 
 
 def test_a_tables_sensitivity_and_bonus_are_their_definitions():
     values, counts = rand(6, 5), torch.tensor([1.0, 9, 3]).double()
-    made = TableEstimator(values, torch.arange(3), counts, 0.2, Sampling(math.inf, None))
+    made = et.FiniteClass(values)._regression(torch.arange(3), counts, None)
     gaps = [f - g for f in values for g in values]
     sizes = [(gap[:3] ** 2 @ counts).item() for gap in gaps]
     for point in range(5):
         near = [gap[point] for gap, size in zip(gaps, sizes, strict=True) if size <= 0.8]
-        assert made.bonus(None)[point] == approx(max(near))
+        assert made.pair_widths(torch.arange(5), 0.8)[point] == approx(max(near))
     shares = [gap[:3] ** 2 / max(size, 0.2) for gap, size in zip(gaps, sizes, strict=True)]
-    torch.testing.assert_close(made._sensitivities(0.2), torch.stack(shares).amax(0))
+    torch.testing.assert_close(made.sensitivities(0.2), torch.stack(shares).amax(0))
 
 
 @pytest.mark.parametrize(
@@ -179,6 +176,13 @@ def test_rewards_outside_their_range_get_a_warning(make):
     env = gym.wrappers.TransformReward(envs.RiverSwim(), lambda reward: reward - 1)
     with pytest.warns(et.EluderWarning, match="reward_range is .0, 1."):
         et.run(make(env), env, episodes=1)
+
+
+def test_a_refit_leaves_a_centre_that_has_no_gradient():
+    kind = et.GeneralizedLinearClass(lambda z: z**3, (1e-9, 3))
+    x, y = torch.ones(1, 1).double(), torch.full((1, 1), 0.5).double()
+    data = kind._regression(x, torch.ones(1).double(), torch.Generator().manual_seed(0))
+    assert data.at(x)(data.refit(y)).item() == approx(0.5, abs=1e-3)
 
 
 def one_hot(rows):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._dimension import rkhs
+from eluder_torch._dimension.searches import ball as rkhs
 from eluder_torch._util import clock
 
 import oracles

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import eluder_torch as et
-from eluder_torch._dimension.finite import FiniteSearch
+from eluder_torch._dimension.searches.table import FiniteSearch
 
 
 def brute_force(values, epsilon):

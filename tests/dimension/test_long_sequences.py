@@ -1,4 +1,4 @@
-"""The beam search, the bound from the closest pair, bursts of steps, and memory limits."""
+"""The bound from the closest pair, bursts of steps, and memory limits."""
 
 from unittest import mock
 
@@ -12,8 +12,9 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch._design.space import check_space
-from eluder_torch._dimension import beam, upper, walk
-from eluder_torch._dimension.candidates import usable_candidates
+from eluder_torch._dimension import upper
+from eluder_torch._dimension.searches import walk
+from eluder_torch._dimension.searches.candidates import usable_candidates
 from eluder_torch._util.clock import Clock
 
 import oracles
@@ -23,22 +24,6 @@ from oracles import Spec, point_sets, rand, specs
 def pool_of(x, epsilon, spec=None):
     kernel, generator = spec and spec.kernel(), torch.Generator().manual_seed(0)
     return check_space(x, kernel, (epsilon / 2) ** 2, generator).pool, generator
-
-
-def assert_independent(x, epsilon):
-    gram = Spec("features").gram(x)
-    for count in range(1, len(x) + 1):
-        assert oracles.scanned_width(gram[:count, :count], epsilon, 1.0) > epsilon
-
-
-def test_the_beam_finds_a_longer_sequence_that_holds():
-    x = torch.nn.functional.normalize(rand(200, 8))
-    pool, generator = pool_of(x, 0.3)
-    single = walk.narrowest_first(pool, generator, Clock())
-    longer = beam.lengthen(pool, single, 5e8, generator, Clock())
-    assert len(longer) > len(single)
-    assert_independent(x[longer.picks], 0.3)
-    assert beam.lengthen(pool, single, 1e9, generator, Clock(0)) is single
 
 
 @settings(max_examples=15)
@@ -66,15 +51,6 @@ def test_the_closest_pair_tightens_the_bound_on_a_sparse_pool(monkeypatch):
     found = et.eluder_dimension(et.RKHSBall(), x, **options)
     monkeypatch.setattr(upper, "_MOST_PAIRED", 0)
     assert found.lower <= found.upper < et.eluder_dimension(et.RKHSBall(), x, **options).upper
-
-
-def test_a_wrong_proposal_is_cut_down_to_a_true_sequence():
-    x = rand(30, 3)
-    pool, generator = pool_of(x, 0.5)
-    proved = walk.in_order(pool, list(range(29, -1, -1)), generator, Clock())
-    assert 3 <= len(proved) < 30
-    assert proved.picks == sorted(proved.picks, reverse=True)
-    assert_independent(x[proved.picks], 0.5)
 
 
 def test_marginal_candidates_are_not_tried_one_by_one():

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ... import kernels, theory
-from ..._dimension.api import eluder_dimension, largest_norm
+from ..._dimension.api import eluder_dimension
+from ..._dimension.sizes import largest_norm
 from ..._io.plain_yaml import fields, load_document, number
 from ..._io.tables.files import read_text
 from ..._util.checks import as_count

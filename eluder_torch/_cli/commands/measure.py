@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._classes.rkhs_ball import RKHSBall
 from ..._covariance.recognise import Kernel, as_scalar_covariance
 from ..._design.critical import critical_gain
 from ..._design.result import Bracket
 from ..._dimension.api import eluder_dimension
-from ..._dimension.classes import FiniteClass, FunctionClass, RKHSBall
+from ..._dimension.function_class import FunctionClass
 from ..._dimension.result import EluderDimension
 from ..._dimension.width import width_unit
 from ..._gain.functional import information_gain
@@ -59,7 +60,7 @@ def run(options: Namespace) -> None:
         report.lines.append(("Class", repr(kind)))
     report.data["class"] = options.function_class
 
-    domain = None if isinstance(kind, FiniteClass) else source.domain
+    domain = None if options.function_class == "finite" else source.domain
     bracketing = {**running, "memory_limit": options.memory_limit}
     found = eluder_dimension(kind, domain, epsilon=options.epsilon, **bracketing)
     _describe_dimension(report, found)
@@ -80,7 +81,7 @@ def run(options: Namespace) -> None:
 
     others = [
         eluder_dimension(kind, domain, epsilon=epsilon, restarts=0, **bracketing)
-        for epsilon in _other_epsilons(options, source, kind)
+        for epsilon in _other_epsilons(options, source, None if model is None else model.kernel)
     ]
     if others:
         _describe_sweep(report, sorted([found, *others], key=lambda result: result.epsilon))
@@ -102,14 +103,12 @@ def _describe_sweep(report: Report, sweep: list[EluderDimension]) -> None:
     report.table = [["epsilon", *shown], *rows]
 
 
-def _other_epsilons(options: Namespace, source: Source, kind: FunctionClass) -> list[float]:
+def _other_epsilons(options: Namespace, source: Source, kernel: Kernel | None) -> list[float]:
     if options.sweep or options.out is None:
         return sorted(set(options.sweep or []) - {options.epsilon})
     largest = 8 * options.epsilon
-    if isinstance(kind, RKHSBall):
-        prior = (
-            as_scalar_covariance(kind.kernel, source.points).diagonal(source.points).max().item()
-        )
+    if options.function_class == "rkhs":
+        prior = as_scalar_covariance(kernel, source.points).diagonal(source.points).max().item()
         largest = min(0.9 * 2 * options.radius * math.sqrt(prior), 30 * options.epsilon)
     if largest <= options.epsilon:
         return []

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._dimension.api import largest_norm
-from ..._dimension.classes import FiniteClass, FunctionClass
-from ..._dimension.parametric import (
-    GeneralizedLinearClass,
-    LinearClass,
-    NetworkClass,
-    QuadraticClass,
-)
+from ..._classes.finite import FiniteClass
+from ..._classes.generalized_linear import GeneralizedLinearClass
+from ..._classes.linear import LinearClass
+from ..._classes.network import NetworkClass
+from ..._classes.quadratic import QuadraticClass
+from ..._dimension.function_class import FunctionClass
+from ..._dimension.sizes import largest_norm
 from ..._util.checks import as_scale
 
 # Each link, and its least and greatest slope on [−reach, reach].

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 
 from ... import agents, envs
-from ..._dimension.classes import RKHSBall
+from ..._classes.rkhs_ball import RKHSBall
 from ..._domain.box import Box
 from ..._rollout.agent import Agent, Env
 from ...kernels._yaml import build_kernel

@@ -8,22 +8,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Features
-from ..._covariance.recognise import as_scalar_covariance
-from ..._dimension.classes import FiniteClass, FunctionClass, RKHSBall, require_class
-from ..._dimension.parametric import LinearClass, ParametricClass, QuadraticClass
+from ..._classes.rkhs_ball import RKHSBall
+from ..._dimension.function_class import FunctionClass, require_class
+from ..._dimension.regression import Regression
 from ..._rollout.agent import Array, Env
 from ..._util.checks import as_number, as_points
 from ..._util.modes import detached
-from .class_estimators import (
-    BallEstimator,
-    NonlinearEstimator,
-    Sampling,
-    TableEstimator,
-    tangent_features,
-)
-from .kovi import merged_gain
 from .value_iteration import Estimator, ValueIteration
+
+
+class _ClassEstimator(Estimator):
+    """Two members within √β of the fit are within 2√β of each other, which gives the bonus."""
+
+    def __init__(self, data: Regression, sample: Regression, queries: Tensor, beta: float) -> None:
+        self._data, self._sample, self._queries, self._beta = data, sample, queries, beta
+        self._at_queries = data.at(queries)
+
+    def fit(self, targets: Tensor) -> Callable[[Tensor | None], Tensor]:
+        member = self._data.refit(targets[:, None])
+        return lambda x: (self._at_queries if x is None else self._data.at(x))(member)[:, 0]
+
+    def bonus(self, x: Tensor | None) -> Tensor:
+        return self._sample.pair_widths(self._queries if x is None else x, 4 * self._beta)
+
+
+def sample_weights(counts: Tensor, chances: Tensor, rng: np.random.Generator) -> Tensor:
+    """Each copy of a point stays with a chance p of at least this, and then counts 1/p times."""
+    worth = (1 / chances).floor().clamp(1, 1e15)
+    return worth * torch.from_numpy(rng.binomial(counts.long().numpy(), 1 / worth.numpy()))
 
 
 class FLSVI(ValueIteration):
@@ -81,33 +93,24 @@ class FLSVI(ValueIteration):
             function_class = RKHSBall(None, self._span * math.sqrt(self._table_size))
         require_class(function_class)
         self._class = function_class
-        factor = (
-            oversampling if oversampling == math.inf else as_number(oversampling, "oversampling")
-        )
-        self._sampling = Sampling(factor, self._rng)
+        keeps_all = oversampling == math.inf
+        self._oversampling = None if keeps_all else as_number(oversampling, "oversampling")
         self._check_class()
 
     def _check_class(self) -> None:
-        kind, states = self._class, self._replay.states
-        if isinstance(kind, FiniteClass):
-            if kind.values.shape[1:] != (self._table_size, 1) or self._features is not None:
-                raise ValueError(
-                    f"function_class is {kind}, but F-LSVI needs one output at each of "
-                    f"{self._table_size or 'finitely many'} states and actions, and no features."
-                )
-            return
+        kind, states, own = self._class, self._replay.states, self._class._own_points
+        if own is not None and (own != self._table_size or self._features is not None):
+            raise ValueError(
+                f"function_class is {kind}, but F-LSVI needs one output at each of "
+                f"{self._table_size or 'finitely many'} states and actions, and no features."
+            )
         x = self._with_each_action(states[:1] if len(states) else np.zeros((1, states.shape[1])))
-        if isinstance(kind, ParametricClass):
-            if (outputs := kind._on_all(kind._centre(x)[None], x).shape[-1]) != 1:
-                raise ValueError(f"function_class has {outputs} outputs. An action value has one.")
-            if isinstance(kind, LinearClass | QuadraticClass):
-                inner, outer = (kind._scalar_ball(x.shape[1], outer=side) for side in (False, True))
-                self._class = inner if inner.radius == outer.radius else kind
-        if isinstance(self._class, RKHSBall):
-            as_scalar_covariance(self._class.kernel, x)
+        if (outputs := kind._output_count(x)) != 1:
+            raise ValueError(f"function_class has {outputs} outputs. An action value has one.")
+        self._regression(x, torch.ones(len(x), dtype=torch.float64))
 
     def _inputs(self, states: Array, actions: Array) -> Tensor:
-        if isinstance(self._class, FiniteClass):
+        if self._class._own_points is not None:
             return self._pair_numbers(states, actions)
         if self._tabular:
             return self._one_hot(states, actions)
@@ -121,25 +124,18 @@ class FLSVI(ValueIteration):
             )
         return mapped
 
+    def _regression(self, points: Tensor, weights: Tensor) -> Regression:
+        return self._class._regression(points, weights, torch.Generator().manual_seed(0))
+
     def _gain(self, points: Tensor, counts: Tensor) -> float:
-        """At the noise (range of values/radius)²; for a table, that of one-hot pairs."""
-        kind = self._class
-        if isinstance(kind, FiniteClass):
-            return counts.log1p().sum().item()
-        assert isinstance(kind, RKHSBall | ParametricClass)
-        noise = (self._span / kind.radius) ** 2 / counts
-        if isinstance(kind, RKHSBall):
-            return merged_gain(as_scalar_covariance(kind.kernel, points), points, noise)
-        return merged_gain(Features(), tangent_features(kind, points), torch.as_tensor(noise))
+        return self._regression(points, counts).gain(self._span)
 
     def _estimator(self, points: Tensor, counts: Tensor, queries: Tensor) -> Estimator:
-        kind, sampling = self._class, self._sampling
-        if isinstance(kind, FiniteClass):
-            beta = self._radius(2 * math.log(len(kind.values))) ** 2
-            return TableEstimator(kind.values[..., 0].cpu(), points, counts, beta, sampling)
-        beta = self._radius(self._metrics["information_gain"]) ** 2
-        if isinstance(kind, RKHSBall):
-            covariance = as_scalar_covariance(kind.kernel, queries)
-            return BallEstimator(covariance, kind.radius, points, counts, queries, beta, sampling)
-        assert isinstance(kind, ParametricClass)
-        return NonlinearEstimator(kind, points, counts, queries, beta, sampling)
+        sample = data = self._regression(points, counts)
+        beta = self._radius(data.complexity(self._metrics["information_gain"])) ** 2
+        if self._oversampling is not None and len(counts):
+            weights = sample_weights(
+                counts, self._oversampling * data.sensitivities(beta), self._rng
+            )
+            sample = data if torch.equal(weights, counts) else self._regression(points, weights)
+        return _ClassEstimator(data, sample, queries, beta)

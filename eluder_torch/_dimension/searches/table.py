@@ -11,10 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._design.search.enumeration import subsets
-from .._util.clock import Clock
-from .._util.memory import chunks, require_memory
-from .classes import FiniteClass
+from ..._design.search.enumeration import subsets
+from ..._util.clock import Clock
+from ..._util.memory import chunks, require_memory
 
 _TIE = 1e-12  # squared distances this close count as equal, as 0.1 + 0.2 and 0.3 should
 _MOST_EXACT_POINTS = 40
@@ -33,8 +32,8 @@ class Found(NamedTuple):
 class FiniteSearch:
     """`gaps[p, x]` is pair p's squared distance at point x, for the useful pairs and points."""
 
-    def __init__(self, function_class: FiniteClass, epsilon: float, clock: Clock) -> None:
-        values, self._floor, self._clock = function_class.values, epsilon * epsilon, clock
+    def __init__(self, values: Tensor, epsilon: float, clock: Clock) -> None:
+        self._floor, self._clock = epsilon * epsilon, clock
         count, points = values.shape[:2]
         what = f"Comparing every pair of {count:,} functions at {points:,} points"
         require_memory(2 * count**2 * points, values.device, what, "Use fewer functions.")

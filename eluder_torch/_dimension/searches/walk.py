@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._design.pool import Pool
-from .._posterior.factor import Factor, Index
-from .._posterior.feature_factor import FeatureFactor
-from .._posterior.kernel_factor import KernelFactor
-from .._posterior.make_factor import make_factor
-from .._util.clock import Clock
-from .._util.memory import allowed_entries
-from .._util.modes import queues_work
-from .geometry import dot_error
-from .independence import Trial
+from ..._design.pool import Pool
+from ..._posterior.factor import Factor, Index
+from ..._posterior.feature_factor import FeatureFactor
+from ..._posterior.kernel_factor import KernelFactor
+from ..._posterior.make_factor import make_factor
+from ..._util.clock import Clock
+from ..._util.memory import allowed_entries
+from ..._util.modes import queues_work
+from ..geometry import dot_error
+from ..independence import Unscaled
 
 _RHOS = tuple(4.0**power for power in range(-5, 4))  # evenly spaced in log ρ
 _NARROW = 256  # features; below this the d×d form is cheap
@@ -34,7 +34,7 @@ _BLANK = 1e100
 
 
 @dataclass
-class Sequence:
+class ProvedSteps:
     """`witnesses[t]` holds feature weights, or coefficients on the first t + 1 points.
 
     Witnesses are scaled as if ε were 1.
@@ -85,7 +85,7 @@ class _Walk:
             self._covariance, pool.rows, pool.prior, batch=(len(rhos),), slack=pool.slack
         )
         self._factor.least_noise = min(rhos) * self._unit
-        self.sequence = Sequence(on_features=isinstance(self._factor, FeatureFactor))
+        self.sequence = ProvedSteps(on_features=isinstance(self._factor, FeatureFactor))
         # The factor's points. On a GPU some are blanks, left by steps that failed.
         self._history, self._real = self._members[:0], self._alive[:0]
         self._gram, self._failures = pool.prior.new_empty(0, 0), 0
@@ -94,7 +94,7 @@ class _Walk:
         levels = torch.arange(len(rhos) + 1).to(self._rhos)
         self._mixes = (1 - (positions[:, None] - levels).abs()).clamp_min(0)
 
-    def run(self, choose: Choice, longest: int, clock: Clock) -> Sequence:
+    def run(self, choose: Choice, longest: int, clock: Clock) -> ProvedSteps:
         sequence, bursts = self.sequence, queues_work(self._members.device)
         if not sequence.on_features:  # beside the factors, the Gram matrix and the witnesses
             longest = int(min(longest, math.sqrt(allowed_entries() / 16 / (len(self._rhos) + 1))))
@@ -166,7 +166,7 @@ class _Walk:
             rounding = self._factor.rounding(0.0, self._unit)
             self.sequence.increments += (increments - rounding).tolist()
 
-    def _without_blanks(self) -> Sequence:
+    def _without_blanks(self) -> ProvedSteps:
         sequence = self.sequence
         if len(self._history) > len(sequence) and not sequence.on_features:
             columns = self._real.nonzero()[:, 0]
@@ -196,9 +196,6 @@ class _Walk:
         # The widest keep failing, so what is left is marginal, and not worth a try for each.
         return scores.topk(min(len(scores), max(_FINALISTS, self._living // 2))).indices
 
-    def earliest(self, ceilings: Tensor) -> Tensor:
-        return self._alive.max(0, keepdim=True).indices
-
     def _random(self, count: int) -> Tensor:
         values = torch.rand(count, generator=self._generator, dtype=torch.float64)
         return values.to(self._rhos.device, non_blocking=True)
@@ -226,14 +223,14 @@ class _Walk:
         energies = before @ before.T
         # Forming these small Gram matrices rounds too; this covers it.
         error = dot_error(self._covariance, rows.shape[-1], count)
-        slip = error * (mixes @ energies.diagonal().sqrt()).square()
-        trial = Trial(
+        rounding = error * (mixes @ energies.diagonal().sqrt()).square()
+        mixed = Unscaled(
             mixes @ values[:, -1],
             ((mixes @ products) * mixes).sum(1),
-            ((mixes @ energies) * mixes).sum(1) + slip,
+            ((mixes @ energies) * mixes).sum(1) + rounding,
             mixes @ mass,
         )
-        multiples, reached = trial.scaled(priors[-1], priors[:-1].sum(), error)
+        multiples, reached = mixed.scaled(priors[-1], priors[:-1].sum(), error)
         value, best = reached.nan_to_num(0.0).max(0, keepdim=True)
         self.sequence.work += 2e7 + 40 * len(self._rhos) * functions.shape[1] * count
         return multiples[best] * (mixes[best][0] @ functions), value > 1
@@ -268,22 +265,14 @@ class _Walk:
         self._alive = self._alive[alive]
 
 
-def widest_first(pool: Pool, generator: torch.Generator, clock: Clock) -> Sequence:
+def widest_first(pool: Pool, generator: torch.Generator, clock: Clock) -> ProvedSteps:
     """Greedy on the gain: short, but cheap, and the construction behind Theorem 3.2."""
     return _Walk(pool, (1.0,), generator).run(_Walk.widest, 4096, clock)
 
 
 def narrowest_first(
     pool: Pool, generator: torch.Generator, clock: Clock, shuffle: float = 0.0
-) -> Sequence:
+) -> ProvedSteps:
     """Always take the point that reveals least, which makes sequences several times longer."""
     walk = _Walk(pool, _RHOS, generator)
     return walk.run(lambda self, ceilings: self.narrowest(ceilings, shuffle), 1536, clock)
-
-
-def in_order(pool: Pool, order: list[int], generator: torch.Generator, clock: Clock) -> Sequence:
-    """Prove a proposed sequence, leaving out the steps that fail."""
-    walk = _Walk(pool.subset(pool.index(order)), _RHOS, generator)
-    sequence = walk.run(_Walk.earliest, 1536, clock)
-    sequence.picks = [order[position] for position in sequence.picks]
-    return sequence

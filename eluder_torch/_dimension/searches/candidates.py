@@ -1,12 +1,14 @@
 """Which candidates can appear in an eluder sequence at all."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 
-from .._covariance.forms import Features, Stationary, select_columns
-from .._design.space import Space
-from .._domain.rows import first_occurrences
-from .._numerics.distance import ROUNDOFF
+from ..._covariance.forms import Features, select_columns
+from ..._design.space import Space
+from ..._domain.rows import first_occurrences
+from ..._numerics.distance import ROUNDOFF
 
 
 def usable_candidates(space: Space) -> Tensor:
@@ -16,14 +18,14 @@ def usable_candidates(space: Space) -> Tensor:
     cannot settle such a tie, so they are ruled out by identity. The pool's noise is (ε/2S)².
     """
     pool, covariance = space.pool, space.criterion.covariance
-    rows = pool.points
-    if isinstance(covariance, Features):
+    rows = select_columns(pool.points, getattr(covariance, "dims", None))
+    if covariance.explicit:
         # Before the kernel's scale, whose rounding can merge different rows.
-        unscaled = (part._replace(scale=torch.ones_like(part.scale)) for part in covariance.parts)
-        rows = Features(tuple(unscaled)).embed(rows)
+        parts = cast(Features, covariance).parts
+        rows = Features(tuple(p._replace(scale=torch.ones_like(p.scale)) for p in parts)).embed(
+            rows
+        )
         rows = rows * rows.gather(1, (rows != 0).max(1, keepdim=True).indices).sign()
-    elif isinstance(covariance, Stationary):
-        rows = select_columns(rows, covariance.dims)
     # With no history the width is 2S·√k(x, x), and it only shrinks.
-    doubt = 2 * covariance.entry_error(rows.shape[-1]) + 8 * ROUNDOFF
-    return (first_occurrences(rows) & (pool.prior > pool.noise * (1 - doubt))).nonzero()[:, 0]
+    error = 2 * covariance.entry_error(rows.shape[-1]) + 8 * ROUNDOFF
+    return (first_occurrences(rows) & (pool.prior > pool.noise * (1 - error))).nonzero()[:, 0]

@@ -6,12 +6,12 @@ Independence depends on the set of predecessors and not on their order, so 2ᴺ 
 import torch
 from torch import Tensor
 
-from .._design.pool import Pool
-from .._util.clock import Clock
-from .._util.memory import chunks
-from .geometry import FeatureGeometry, Geometry, GramGeometry, geometry_of
-from .independence import decide
-from .walk import Sequence
+from ..._design.pool import Pool
+from ..._util.clock import Clock
+from ..._util.memory import chunks
+from ..geometry import FeatureGeometry, Geometry, GramGeometry, geometry_of
+from ..independence import decide
+from .walk import ProvedSteps
 
 MOST_POINTS = 13
 
@@ -24,7 +24,7 @@ def _after(whole: Geometry, members: Tensor) -> Geometry:
     return GramGeometry(cross * members[:, :, None], cross, whole.prior, whole.error)
 
 
-def search_all_sets(pool: Pool, clock: Clock) -> tuple[Sequence, int] | None:
+def search_all_sets(pool: Pool, clock: Clock) -> tuple[ProvedSteps, int] | None:
     """The longest proved sequence, and the longest if every tie went its way. None out of time."""
     whole = geometry_of(pool.criterion.covariance, pool.rows, pool.rows, pool.noise[0].item())
     bits = 2 ** torch.arange(len(pool), device=pool.prior.device)
@@ -49,13 +49,13 @@ def search_all_sets(pool: Pool, clock: Clock) -> tuple[Sequence, int] | None:
         upper += 1
 
 
-def _sequence(whole: Geometry, last_step: dict[int, int], bits: Tensor) -> Sequence:
+def _sequence(whole: Geometry, last_step: dict[int, int], bits: Tensor) -> ProvedSteps:
     filled = max(last_step, key=int.bit_count)
     picks: list[int] = []
     while filled:
         picks.insert(0, last_step[filled])
         filled ^= 1 << picks[0]
-    sequence = Sequence(picks, on_features=isinstance(whole, FeatureGeometry))
+    sequence = ProvedSteps(picks, on_features=isinstance(whole, FeatureGeometry))
     for step, point in enumerate(picks):
         members = torch.isin(bits, bits[picks[:step]])
         witness = decide(_after(whole, members[None])).witness[0, point]

@@ -1,0 +1,123 @@
+"""What the dimension, the theory and the agents ask of a function class.
+
+The defaults serve a user's class, which has only `width`. The built-in classes override them.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._design.space import check_space
+from .._domain.box import Box
+from .._domain.rows import first_occurrences
+from .._util.checks import TensorLike, as_points
+from .regression import Regression
+from .searches.by_width import WidthWitness, grow_by_width
+from .searches.findings import Findings, Search
+from .sizes import Cover, Extent, Potential
+from .witness import Witness
+
+_MOST_BOX_POINTS = 512  # each step looks at every candidate again
+
+
+class FunctionClass:
+    """The base of the classes that `eluder_dimension` takes."""
+
+    outputs: int = 1
+    _STORED_AS = "FunctionClass"  # in saved results
+    _KEEPS_MEMORY_LIMIT = False
+    _own_points: int | None = None  # how many, for a class that takes no domain
+
+    def width(self, x: Tensor, given: Tensor, epsilon: float) -> Tensor:
+        raise TypeError(f"{type(self).__name__} has no width. Define width(x, given, epsilon).")
+
+    def _inputs(self, x: TensorLike, name: str) -> Tensor:
+        """Checked points, in the form that the other methods take."""
+        return as_points(x, name, batched=False).detach().double()
+
+    def _inputs_like(self, x: TensorLike | None, name: str, other: Tensor) -> Tensor:
+        points = other[:0] if x is None else self._inputs(x, name).to(other.device)
+        if len(points) and points.shape[1:] != other.shape[1:]:
+            raise ValueError(
+                f"{name} has shape {tuple(points.shape)}, but the other points have "
+                f"{tuple(other.shape)}. Give both the same columns."
+            )
+        return points if len(points) else other[:0]
+
+    def _output_count(self, x: Tensor) -> int:
+        return self.outputs
+
+    def _bracket(self, domain: Any, search: Search) -> Findings:
+        if not isinstance(domain, Box):
+            return self._longest(self._inputs(domain, "domain"), True, search)
+        space = check_space(domain, None, 1.0, search.generator)
+        return self._longest(self._inputs(space.pool.points, "domain"), space.box is None, search)
+
+    def _longest(self, x: Tensor, whole: bool, search: Search) -> Findings:
+        """The best of several sequences in x, which is the `whole` domain or a sample of it."""
+        usable = distinct_points(x, whole)
+        picks, witness = self._grow(x[usable], search, 0.0)
+        for _ in range((search.restarts or 0) if len(picks) < len(usable) else 0):
+            other = self._grow(x[usable], search, 0.5)
+            picks, witness = max((picks, witness), other, key=lambda found: len(found[0]))
+        uppers = {"pool size": len(usable)} if whole else {"none": math.inf}
+        return Findings(x[usable[picks]], usable[picks], witness, {**uppers})
+
+    def _grow(self, x: Tensor, search: Search, shuffle: float) -> tuple[list[int], Witness]:
+        return grow_by_width(self, x, search, shuffle)
+
+    def _read_witness(self, stored: dict[str, Any], points: Tensor) -> Witness:
+        return WidthWitness(stored["widths"])
+
+    def _fingerprint(self, witness: Any, probe: Tensor) -> list[Tensor]:
+        """Numbers that tell classes apart, as a witness cannot: it holds in any larger class.
+
+        None are needed here, where the only upper bound holds for every class.
+        """
+        return [probe.new_zeros(0)]
+
+    def _potential(self, extent: Extent, epsilon: float, as_printed: bool) -> Potential | None:
+        """The closed form for the eluder dimension, if there is one."""
+        return None
+
+    def _cover(self, extent: Extent) -> Cover:
+        raise self._lacks("covering numbers", "Give et.theory.Family a log_cover of your own")
+
+    def _regression(self, x: Tensor, weights: Tensor, generator: torch.Generator) -> Regression:
+        raise self._lacks("least squares", "Write the functions as a FiniteClass or NetworkClass")
+
+    def _member_values(self, member: Any, x: Tensor) -> Tensor | None:
+        """The values at x of a member that a user names; None if it is outside the class."""
+        raise TypeError(f"member must be a function of the points for {self}. Pass one.")
+
+    def _lacks(self, what: str, remedy: str) -> TypeError:
+        return TypeError(
+            f"function_class is a {type(self).__name__}, and its width alone does not give {what}. "
+            f"{remedy}, or use another built-in class."
+        )
+
+
+def distinct_points(x: Tensor, whole: bool) -> Tensor:
+    """Indices of the first of each group of equal points; of a box's sample, only the first few."""
+    usable = first_occurrences(x.flatten(1) if x.ndim > 1 else x[:, None]).nonzero()[:, 0]
+    return usable if whole else usable[:_MOST_BOX_POINTS]
+
+
+def require_class(function_class: object) -> None:
+    if not isinstance(function_class, FunctionClass):
+        raise TypeError(
+            f"function_class is a {type(function_class).__name__}. Pass et.RKHSBall, FiniteClass, "
+            "LinearClass, QuadraticClass, GeneralizedLinearClass, NetworkClass, or an instance of "
+            "your own subclass of et.FunctionClass."
+        )
+
+
+def require_domain(function_class: FunctionClass, domain: object) -> None:
+    require_class(function_class)
+    name, own = type(function_class).__name__, function_class._own_points is not None
+    if own and domain is not None:
+        raise ValueError(f"A {name} has its own points, so domain must be None. Drop it.")
+    if domain is None and not own:
+        raise TypeError(f"domain is None, but {name} needs one. Pass candidates or a Box.")

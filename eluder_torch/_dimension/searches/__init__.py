@@ -1,0 +1,1 @@
+"""The searches for long eluder sequences."""

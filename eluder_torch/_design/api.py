@@ -1,35 +1,28 @@
-"""The public searches for designs."""
+"""The public searches for the points with the most information gain."""
 
 import contextlib
-import dataclasses
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._domain.box import Box
-from .._domain.limits import Limits
-from .._domain.sampling import finite_points
+from .._gain.layers import InformationGain, TargetGain
 from .._util.checks import (
     TensorLike,
-    as_count,
-    as_indices,
-    as_number,
     as_points,
-    as_points_like,
-    require_flag,
+    as_pool,
 )
 from .._util.clock import Clock
 from .._util.memory import limited
 from .._util.modes import detached
-from .._util.seeds import make_generator
 from .distributed.footprint import Footprint
-from .distributed.large_search import greedy_in_rounds, maximize_in_parts, require_same_problem
-from .distributed.ranks import Team
-from .problem import as_spacing, check_candidates, make_criterion, require_room
+from .distributed.large_search import greedy_in_rounds, require_same_problem
+from .distributed.ranks import Ranks
+from .optimal import optimal_design
+from .problem import check_candidates, check_limits
 from .result import Design
-from .search.box_search import BoxSearch, check_start
-from .search.pool_search import greedy_on_pool, maximize_on_pool
+from .search.pool_search import greedy_on_pool
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -89,35 +82,36 @@ def greedy_design(
         >>> et.greedy_design(rows, 4, noise=1).indices.tolist()
         [4, 2, 3, 1]
     """
-    team = Team(group)
+    ranks = Ranks(group)
     with contextlib.ExitStack() as stack:
-        with team.together():
-            clock = Clock(time_limit, progress if team.rank == 0 else False)
+        with ranks.together():
+            clock = Clock(time_limit, progress if ranks.rank == 0 else False)
             stack.enter_context(limited(memory_limit))
             if isinstance(candidates, Box):
                 raise TypeError(
                     f"candidates is {candidates}. Pass points, or use maximize_gain on a Box."
                 )
-            checked = check_candidates(
-                candidates,
-                "candidates",
-                size,
-                kernel=kernel,
-                noise=noise,
-                given=given,
-                given_noise=given_noise,
-                replace=replace,
-                forbidden=forbidden,
-                min_spacing=min_spacing,
-                costs=costs,
-                budget=budget,
-                targets=targets,
-                target_noise=target_noise,
-            )
-        if team.size == 1 and Footprint(checked).fits():
+            points = as_pool(candidates, "candidates")
+            limits = check_limits(points, replace, min_spacing, costs, budget)
+            layer = _layer(kernel, noise, targets, target_noise)
+            checked = check_candidates(layer, points, size, limits, given, given_noise, forbidden)
+        if ranks.size == 1 and Footprint(checked).fits():
             return greedy_on_pool(checked.problem(greedy=True), clock)
-        require_same_problem(checked, kernel, team)
-        return greedy_in_rounds(checked, team, clock)
+        require_same_problem(checked, kernel, ranks)
+        return greedy_in_rounds(checked, ranks, clock)
+
+
+def _layer(
+    kernel: Kernel | None,
+    noise: TensorLike,
+    targets: TensorLike | None,
+    target_noise: TensorLike | None,
+) -> InformationGain | TargetGain:
+    if targets is not None:
+        return TargetGain(targets, kernel, noise=noise, target_noise=target_noise)
+    if target_noise is not None:
+        raise ValueError("target_noise is given but targets is None. Pass targets too.")
+    return InformationGain(kernel, noise=noise)
 
 
 @detached
@@ -171,69 +165,25 @@ def maximize_gain(
         >>> sorted(design.points.flatten().tolist())
         [0.0, 1.0]
     """
-    clock, generator = Clock(time_limit, progress), make_generator(seed)
-    restarts = None if restarts is None else as_count(restarts, "restarts")
-    if certify is not None:
-        require_flag(certify, "certify")
-    require_flag(replace, "replace")
-    box, candidates = (domain._tightened(), None) if isinstance(domain, Box) else (None, domain)
-    if box is not None:
-        for name, value in (
-            ("forbidden", forbidden),
-            ("costs", costs),
-            ("budget", budget),
-            ("memory_limit", memory_limit),
-        ):
-            if value is not None:
-                raise ValueError(
-                    f"{name} needs a pool of candidates, but domain is a Box. Pass candidates, "
-                    + ("or drop it." if name == "memory_limit" else "or give the Box a constraint.")
-                )
-        size, spacing, like = as_count(size, "size"), as_spacing(min_spacing), box.lower[None]
-        variance = like.new_full((1,), as_number(noise, "noise (on a Box)"))
-        criterion = make_criterion(
-            kernel, like, variance, given, given_noise, targets, target_noise
-        )
-        require_room(criterion, size, like)
-        if start is not None:
-            start = as_points_like(start, "start", like, "the box", batched=False).detach()
-            check_start(start, box, size, criterion.given.points, spacing)
-        candidates = finite_points(box)
-        if candidates is None:
-            limits = Limits(not spacing and (replace or bool(box._free.any())), spacing)
-            search = BoxSearch(box, criterion, variance, size, limits, generator, clock)
-            return search.run(start, restarts, certify)
-        if start is not None:
-            start = (start[:, None] == candidates).all(-1).nonzero()[:, 1]
-
-    assert candidates is not None
-    with limited(memory_limit):
-        checked = check_candidates(
-            candidates,
-            "domain",
-            size,
-            kernel=kernel,
-            noise=noise,
-            given=given,
-            given_noise=given_noise,
-            replace=replace,
-            forbidden=forbidden,
-            min_spacing=min_spacing,
-            costs=costs,
-            budget=budget,
-            targets=targets,
-            target_noise=target_noise,
-        )
-        first = None if start is None else as_indices(start, "start", len(checked.points))
-        settings = first, restarts, certify is not False, generator, clock
-        if Footprint(checked, swaps=True).fits():
-            design = maximize_on_pool(checked.problem(), *settings)
-        else:
-            design = maximize_in_parts(checked, *settings)
-    if box is None:
-        return design
-    continuous = design.continuous and dataclasses.replace(design.continuous, indices=None)
-    return dataclasses.replace(design, indices=None, continuous=continuous)
+    return optimal_design(
+        _layer(kernel, noise, targets, target_noise),
+        domain,
+        size,
+        given=given,
+        given_noise=given_noise,
+        replace=replace,
+        forbidden=forbidden,
+        min_spacing=min_spacing,
+        costs=costs,
+        budget=budget,
+        start=start,
+        restarts=restarts,
+        certify=certify,
+        seed=seed,
+        time_limit=time_limit,
+        progress=progress,
+        memory_limit=memory_limit,
+    )
 
 
 @detached

@@ -19,7 +19,7 @@ from .pool import Pool
 from .result import Bracket
 from .search.chooser import GreedyRun
 from .search.enumeration import enumerate_designs, enumeration_work
-from .search.exchange import Exchange, Trial
+from .search.exchange import Draft, Exchange
 from .search.greedy import run_greedy
 from .space import Space, check_space
 
@@ -161,7 +161,7 @@ def _raise_by_exchange(
             break
         start = run_greedy(pool, lower, REPEATS, Clock(), start=picks[:lower])
         exchange = Exchange(pool, lower, REPEATS, clock, 5e9)
-        picks = exchange.improve(Trial(start.picks, start.gain)).picks
+        picks = exchange.improve(Draft.of(pool, start)).picks
         longer = run_greedy(pool, lower + 1 + lower // 16, REPEATS, Clock(), start=picks)
         if (proved := _proved_lower(longer, rate)) <= lower:
             break

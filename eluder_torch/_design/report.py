@@ -1,56 +1,16 @@
 """Turn a search's findings into a `Design`."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._domain.limits import Limits
 from .._util.clock import Clock
 from .._util.errors import PrecisionWarning, warn
+from .bounds.certificate import Bounds
 from .bounds.relaxation import Tangent
-from .pool import Criterion, Pool
+from .pool import Pool
 from .result import ContinuousDesign, Design
-from .search.greedy import run_greedy
-
-
-@dataclass
-class Bounds:
-    """The least bound so far for each size, and the source of the one at the full size."""
-
-    values: Tensor
-    source: str = "none"
-
-    @classmethod
-    def unknown(cls, size: int, like: Tensor) -> "Bounds":
-        return cls(like.new_full((size,), math.inf))
-
-    @property
-    def final(self) -> float:
-        return self.values[-1].item() if len(self.values) else 0.0
-
-    def offer(self, values: Tensor | float, source: str) -> None:
-        before = self.final
-        self.values = self.values.clamp_max(values)
-        if self.final < before * (1 - 1e-9):
-            self.source = source
-
-    def offer_target_information(self, pool: Pool) -> None:
-        """No design can tell more about the targets than there is to know."""
-        criterion = pool.criterion
-        if criterion.targets is not None:
-            aims = Pool.of(Criterion(criterion.covariance, criterion.given), *criterion.targets)
-            state = aims.state(len(aims))
-            total = state.add(slice(None)).sum().item()
-            self.offer(total + len(aims) * state.rounding(), "target information")
-
-
-def in_greedy_order(pool: Pool, picks: list[int]) -> list[int]:
-    """Lemma 3.6: for plain gain, the increments never rise in this order."""
-    picks = sorted(picks)
-    order = run_greedy(pool.subset(pool.index(picks)), len(picks), Limits(), Clock()).picks
-    return [picks[position] for position in order]
 
 
 def continuous_design(
@@ -79,7 +39,14 @@ def make_design(
     """The gain is recomputed from the points alone. `rounding` is for each point, if known."""
     increments = chosen.criterion.increments(chosen.rows, chosen.noise)
     gain = increments.sum().item()
-    if rounding is None and len(chosen):
+    if not chosen.criterion.incremental:
+        gain = chosen.criterion.value(chosen.rows, chosen.noise).item()
+        if not math.isfinite(gain):
+            raise ValueError(
+                f"criterion is {'infinite' if gain > 0 else 'NaN or -inf'} on the best design that "
+                "was found. Make it finite on some designs of this size, or pass one as start."
+            )
+    elif rounding is None and len(chosen):
         state = chosen.state(len(chosen))
         state.add(slice(None))
         rounding = state.rounding()
@@ -92,7 +59,7 @@ def make_design(
             PrecisionWarning,
         )
     upper = bounds.values.clone()
-    upper[: len(chosen)].clamp_min_(increments.cumsum(0))
+    upper[: len(chosen)] = upper[: len(chosen)].fmax(increments.cumsum(0))
     return Design(
         points=chosen.points.to(dtype),
         indices=indices,

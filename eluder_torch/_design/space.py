@@ -5,15 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._covariance.recognise import Kernel
+from .._covariance.recognise import Kernel, as_scalar_covariance
 from .._domain.box import Box
 from .._domain.limits import Limits
 from .._domain.sampling import Sampler, finite_points
 from .._util.checks import TensorLike, as_noise, as_number, as_points, result_dtype
 from .bounds.box_bound import BoxRelaxation
 from .bounds.relaxation import Relaxation
-from .pool import Criterion, Pool
-from .problem import make_criterion
+from .criteria.base import Criterion
+from .criteria.gain import Gain
+from .pool import Observed, Pool
 
 _BOX_SAMPLE = 8192
 
@@ -49,5 +50,6 @@ def check_space(
         points = as_points(domain, "domain", batched=False).detach()
         dtype = result_dtype(points)
     variances: Tensor = as_noise(noise, "noise", points, batched=False).detach()
-    criterion = make_criterion(kernel, points.double(), variances)
-    return Space(criterion, Pool.of(criterion, points.double(), variances), box, dtype)
+    points = points.double()
+    criterion = Gain(as_scalar_covariance(kernel, points), Observed(points[:0], variances[:0]))
+    return Space(criterion, criterion.pool(points, variances), box, dtype)

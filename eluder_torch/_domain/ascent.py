@@ -1,5 +1,6 @@
 """Gradient ascent of a design inside a box, with SciPy's L-BFGS-B and SLSQP."""
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from .._util.clock import Clock
 from .._util.modes import one_scipy_thread
 from .box import Box
 from .limits import Limits
+from .tracker import well_spaced
 
 Array = NDArray[np.float64]
 Objective = Callable[[Tensor], Tensor]
@@ -187,11 +189,6 @@ def nearest_feasible(box: Box, point: Tensor) -> Tensor:
     return found[box.contains(found)]
 
 
-def well_spaced(points: Tensor, given: Tensor, spacing: float) -> bool:
-    close = Limits(spacing=spacing).too_close(points, torch.cat([points, given]))
-    return not close.triu(1).any()
-
-
 def ascend(
     objective: Objective,
     box: Box,
@@ -206,9 +203,10 @@ def ascend(
     """Move feasible `points` uphill. The result is feasible, and never worse."""
     if not box._free.any():
         return points
-    value = objective(points).item()
+    if not math.isfinite(value := objective(points).item()):
+        return points
     # The optimisers' tolerances are absolute for small values.
-    scale = min(1.0, max(value, 1e-300))
+    scale = min(1.0, abs(value)) or 1.0
     if not (box._constrained or spacing):
         space = _Coordinates(box, points)
         moved = _minimise(lambda x: -objective(x) / scale, space, None, steps, tolerance, clock)
@@ -236,6 +234,9 @@ def ascend(
                 back = torch.lerp(points[group], moved, share)
                 back = torch.where(box.contains(back)[:, None], back, points[group])
                 trial = points.index_copy(0, group, back)
-                if well_spaced(trial, given, spacing) and (new := objective(trial).item()) > value:
+                if (
+                    well_spaced(Limits(spacing=spacing), trial, given)
+                    and (new := objective(trial).item()) > value
+                ):
                     points, value = trial, new
     return points

@@ -4,6 +4,7 @@ The posterior deviation is a seminorm of the feature map, at most its RKHS norm.
 exceeds its largest corner value by no more than the error of interpolating the feature map.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,11 +15,12 @@ from torch import Tensor
 from ..._domain.box import Box
 from ..._domain.envelope import Envelope, envelope_of
 from ..._domain.limits import REPEATS
-from ..._domain.sampling import level_combinations
+from ..._domain.sampling import Sampler, level_combinations
 from ..._util.clock import Clock
-from ..pool import Criterion, Pool
-from .certificate import Certificate, prior_certificate
-from .relaxation import Goal, Relaxation, Tangent
+from ..criteria.base import Criterion
+from ..pool import Observed, Pool
+from .certificate import Bounds, Certificate, prior_certificate
+from .relaxation import BoundAt, Goal, Relaxation, Tangent
 
 _MOST_COMBINATIONS = 4096
 _MOST_CORNERS = 2**21
@@ -71,7 +73,7 @@ class BoxRelaxation(Relaxation):
             if len(peaks) == 0 or goal.score(best) <= goal.score(on_sample) * (1 + 2 * tolerance):
                 break
             points = torch.cat([self.pool.points, peaks])
-            self.pool = Pool.of(self._criterion, points, self.pool.noise[0])
+            self.pool = self._criterion.pool(points, self.pool.noise[0])
         self.tangent = kept or self.tangent
         return best
 
@@ -87,18 +89,23 @@ class BoxRelaxation(Relaxation):
         """The certificate of `tangent` on the box, and the points where the sample was too thin."""
         box, state, widest = self._box, tangent.state, self._widest(envelope)
         noise, rounding = widest.noise.item(), state.rounding(widest)
+        # Scaled so that, like a posterior deviation, it is at most the feature map's norm.
+        limit = state.sensitivity_limit()
 
         def certificate(deviation: float) -> Certificate:
-            return tangent.certificate(torch.full_like(widest.prior, deviation**2), widest, REPEATS)
+            return tangent.certificate(
+                torch.full_like(widest.prior, limit * deviation**2), widest, REPEATS
+            )
 
         def deviation(points: Tensor) -> Tensor:
-            variance = state.variance(self._criterion.embed(points))
-            error = rounding * (noise + (variance if widest.submodular else envelope.most))
-            return (variance + error).sqrt()
+            found = state.sensitivity(self._criterion.embed(points))
+            return ((found + state.sensitivity_error(found, widest.prior, widest)) / limit).sqrt()
 
         size = len(tangent.weights)
         evaluations = effort / 3 / (state.pool.work(size, 1) - state.pool.work(size, 0))
-        seen = math.sqrt(noise * (tangent.weights @ tangent.slopes / tangent.weights.sum()).item())
+        seen = math.sqrt(
+            noise / limit * (tangent.weights @ tangent.slopes / tangent.weights.sum()).item()
+        )
         # In many dimensions no affordable grid is fine enough to beat the simple bound.
         varying = box._free & envelope.columns
         steps = (64 * evaluations) ** (1 / max(1, int(varying.sum())))
@@ -107,6 +114,43 @@ class BoxRelaxation(Relaxation):
             return rival, widest.points[:0]
         largest, peaks = largest_deviation(deviation, box, envelope, seen, evaluations, clock)
         return certificate(largest), peaks
+
+
+def certify_box(
+    box: Box,
+    sampler: Sampler,
+    criterion: Criterion,
+    design: Observed,
+    gain: float,
+    bounds: Bounds,
+    certify: bool | None,
+    generator: torch.Generator,
+    clock: Clock,
+) -> Tangent | None:
+    """Offer bounds for the whole box, and return the continuous design."""
+    size = len(design.points)
+
+    def relaxation(region: Box, sample: Tensor) -> BoxRelaxation:
+        pool = criterion.pool(torch.cat([design.points, sample]), design.noise)
+        return BoxRelaxation(region, criterion, pool, list(range(size)), generator)
+
+    probe = relaxation(box, sampler.draw(min(4 * size, 128)))
+    bounds.offer(probe.prior().bounds(size), "prior variance")
+    bounds.offer(*criterion.ceiling())
+    if certify is None:
+        certify = bounds.final < math.inf and probe.could_halve_gap(size, gain, bounds.final)
+    if not certify:
+        return None
+    inner = relaxation(box, sampler.draw(8192))
+    bounds.offer(inner.solve(BoundAt(size), clock).bounds(size), "relaxation")
+    if box.constraint is not None and inner.envelope is not None:
+        # Nothing is known about where a nonlinear constraint holds, so certificates cover the
+        # region without it, and weights that cover that region too may do better.
+        region = copy.copy(box)
+        region.constraint = None
+        outer = relaxation(region, Sampler(region, generator).draw(8192))
+        bounds.offer(outer.solve(BoundAt(size), clock).bounds(size), "relaxation")
+    return inner.tangent
 
 
 def largest_deviation(

@@ -58,3 +58,25 @@ def prior_certificate(pool: Pool, limits: Limits) -> Certificate:
     """No point adds more than it would alone. It needs no factor, so it holds at any noise."""
     error = pool.criterion.covariance.entry_error(pool.rows.shape[-1])
     return Certificate(0.0, (pool.prior / pool.noise).log1p() * (1 + 2 * error), limits)
+
+
+@dataclass
+class Bounds:
+    """The least bound so far for each size, and the source of the one at the full size."""
+
+    values: Tensor
+    source: str = "none"
+
+    @classmethod
+    def unknown(cls, size: int, like: Tensor) -> "Bounds":
+        return cls(like.new_full((size,), math.inf))
+
+    @property
+    def final(self) -> float:
+        return self.values[-1].item() if len(self.values) else 0.0
+
+    def offer(self, values: Tensor | float, source: str) -> None:
+        before = self.final
+        self.values = self.values.clamp_max(values)
+        if self.final < before * (1 - 1e-9):
+            self.source = source

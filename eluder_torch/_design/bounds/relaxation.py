@@ -80,17 +80,15 @@ class Tangent(NamedTuple):
     gain: float
     slopes: Tensor
 
-    def certificate(self, variance: Tensor, pool: Pool, limits: Limits) -> Certificate:
-        """The tangent plane over `pool`, where `state` gives these variances."""
-        own, rounding = self.state.rounding(), self.state.rounding(pool)
-        if rounding == math.inf:
-            return Certificate(math.inf, variance, limits)
-        # With targets, the slope is a difference, and errs by a share of its larger term.
-        plain = self.state.factors[0].pool_variance / self.state.pool.noise
-        error = own * (len(self.weights) + (self.weights @ (1 + plain)).item())
-        slopes = variance / pool.noise
-        slopes += rounding * (1 + (slopes if pool.submodular else pool.prior / pool.noise))
-        return Certificate(self.gain - (self.weights @ self.slopes).item() + error, slopes, limits)
+    def certificate(self, sensitivity: Tensor, pool: Pool, limits: Limits) -> Certificate:
+        """The tangent plane over `pool`, where `state` gives these sensitivities."""
+        if self.state.rounding(pool) == math.inf:
+            return Certificate(math.inf, sensitivity, limits)
+        widened = sensitivity + self.state.sensitivity_error(sensitivity, pool.prior, pool)
+        offset = self.gain - (self.weights @ self.slopes).item()
+        return Certificate(
+            offset + self.state.tangent_error(self.weights), widened / pool.noise, limits
+        )
 
 
 class Relaxation:
@@ -167,18 +165,19 @@ class Relaxation:
 
     def _most_support(self) -> float:
         """Two steps' factors and their temporaries are alive at once, beside the pool."""
-        entries = allowed_entries() / 2 / len(self.pool.criterion.histories)
+        starts = self.pool.criterion.histories
+        entries = allowed_entries() / 2 / len(starts)
         if self._feature_form():
             return entries / (12 * self.pool.rows.shape[-1] + 32)
-        given = len(self.pool.criterion.histories[-1].points)
+        given = len(starts[-1].points)
         return min(_MOST_SUPPORT, math.sqrt(entries / 12) - given)
 
-    def _draw(self, among: Tensor, count: int, odds: Tensor | None = None) -> Tensor:
-        """Up to `count` different members of `among`, with chances in proportion to `odds`."""
+    def _draw(self, among: Tensor, count: int, chances: Tensor | None = None) -> Tensor:
+        """Up to `count` different members of `among`, with chances in proportion to `chances`."""
         if count >= len(among):
             return among
         race = torch.empty(len(among), dtype=torch.float64).exponential_(generator=self._generator)
-        keys = (1.0 if odds is None else odds) / race.to(among.device)
+        keys = (1.0 if chances is None else chances) / race.to(among.device)
         return among[keys.topk(max(count, 0)).indices]
 
     def _admit(self, newcomers: Tensor) -> None:
@@ -201,8 +200,8 @@ class Relaxation:
             slopes = slopes * (usual / costs[scanned].clamp_min(1e-200)).clamp(1, 1e6)
         excess = (slopes - level).masked_fill_(torch.isin(scanned, self.support), 0)
         violating = excess > 0
-        odds = (excess[violating] / excess.max()) ** 3
-        newcomers = self._draw(scanned[violating], room // 3, odds)
+        chances = (excess[violating] / excess.max()) ** 3
+        newcomers = self._draw(scanned[violating], room // 3, chances)
         heavy = int((self.weights > 1e-3 * self.weights.mean()).sum())
         kept = self.weights.topk(min(heavy, room - len(newcomers))).indices
         self.support, self.weights = self.support[kept], self.weights[kept]
@@ -219,10 +218,10 @@ class Relaxation:
                 return None
             state = pool.state(len(pool))
             gain = state.add_weighted(members, weights)
-            tangent = Tangent(state, self.support, weights, gain, state.variance() / pool.noise)
+            tangent = Tangent(state, self.support, weights, gain, state.sensitivity() / pool.noise)
             self.weights, size = weights, goal.size(gain)
             if step and abs(weights.sum().item() - size) <= tolerance * size:
-                local = tangent.certificate(state.variance(), pool, limits)
+                local = tangent.certificate(state.sensitivity(), pool, limits)
                 if goal.score(local) <= goal.ideal(gain) * (1 + tolerance / 2):
                     break
             push = (weights / previous).clamp(0.5, 2) ** _MOMENTUM if step > 1 else 1.0
@@ -233,13 +232,13 @@ class Relaxation:
     def _scan(self, tangent: Tangent, scanned: Tensor, clock: Clock) -> Certificate | None:
         whole = len(scanned) == len(self.pool)
         pool = self.pool if whole else self.pool.subset(scanned)
-        variances = []
+        sensitivities = []
         for part in chunks(len(pool), len(self.support), least=4096, device=scanned.device):
             if clock.expired():
                 return None
-            variances.append(tangent.state.variance(pool.rows[part]))
+            sensitivities.append(tangent.state.sensitivity(pool.rows[part]))
         limits = self.limits if whole else self.limits.subset(scanned)
-        return tangent.certificate(torch.cat(variances), pool, limits)
+        return tangent.certificate(torch.cat(sensitivities), pool, limits)
 
 
 def _rescaled(wanted: Tensor, price: Tensor, total: float, capped: bool) -> Tensor:

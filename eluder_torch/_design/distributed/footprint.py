@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from ..._posterior.make_factor import uses_feature_form
 from ..._util.memory import is_limited, require_memory, spare_entries
 from ..._util.modes import queues_work
 from ..problem import Candidates
@@ -31,20 +30,10 @@ class Footprint:
             )
         self._count, self._device = len(points), points.device
         self._what = f"Choosing {size:,} of {len(points):,} candidates"
-        like = points[:0].double()
-        columns, features = points.shape[1], criterion.embed(like).shape[1]
-        self.factor, self.fixed = 0, 6 * size * columns
-        for history in criterion.histories:
-            rank = size + len(history.points)
-            explicit = uses_feature_form(criterion.covariance, like, rank)
-            self.factor += 0 if explicit else rank
-            self.fixed += 8 * (features * (features + rank) if explicit else rank**2)
-            self.fixed += 4 * len(history.points) * max(columns, features)
-        # Points in float64, then their features or the two copies that fast columns use.
-        plain = criterion.plain
-        derived = 0 if plain else 2 * features + 2 * (columns + 2) * len(criterion.histories)
-        self.each = _SHORTLISTS * (self.factor + columns + derived + _VECTORS)
-        self.each += 4 * size * len(criterion.histories) if swaps else 0
+        columns, entries = points.shape[1], criterion.entries(points[:0].double(), size)
+        self.factor, self.fixed = entries.factor, entries.fixed + 6 * size * columns
+        self.each = _SHORTLISTS * (self.factor + columns + entries.derived + _VECTORS)
+        self.each += entries.swaps if swaps else 0
         self._held = self.each - (columns if candidates.used_in_place(greedy=not swaps) else 0)
         self._always = 5 + 4 * candidates.limits.budgeted  # for each candidate, even in blocks
 

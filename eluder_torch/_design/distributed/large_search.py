@@ -9,41 +9,41 @@ from ..._covariance.recognise import Kernel
 from ..._covariance.shadow import profile_of
 from ..._util.clock import Clock
 from ..._util.memory import require_memory
+from ..bounds.certificate import Bounds
 from ..bounds.relaxation import BoundAt, Relaxation
-from ..pool import Pool
 from ..problem import Candidates, PoolProblem, require_enough, require_room
-from ..report import Bounds, continuous_design, make_design
+from ..report import continuous_design, make_design
 from ..result import Design
 from ..search.pool_search import GREEDY_FELL_SHORT, maximize_on_pool, require_full
 from .footprint import Footprint
-from .ranks import Team
+from .ranks import Ranks
 from .rounds import SHARED_LIST, ListedRun, Rounds
 
 _PROBED = 4  # rows of each shard
 _MOST_SEARCHED = 2**17  # candidates that exchanges and restarts look at
 
 
-def greedy_in_rounds(candidates: Candidates, team: Team, clock: Clock) -> Design:
-    run, bounds, size = _greedy(candidates, team, clock)
+def greedy_in_rounds(candidates: Candidates, ranks: Ranks, clock: Clock) -> Design:
+    run, bounds, size = _greedy(candidates, ranks, clock)
     if not clock.timed_out:
         require_full(size, candidates.limits, run.picks, *GREEDY_FELL_SHORT)
-    wide = team.numbers(len(candidates.points) and candidates.dtype == torch.float64).any()
-    chosen = Pool.of(candidates.criterion, *run.observed)
+    wide = ranks.numbers(len(candidates.points) and candidates.dtype == torch.float64).any()
+    chosen = candidates.criterion.pool(*run.observed)
     return make_design(
         chosen,
         chosen.index(run.picks),
         bounds,
-        torch.float64 if wide else candidates.dtype if team.size == 1 else torch.float32,
+        torch.float64 if wide else candidates.dtype if ranks.size == 1 else torch.float32,
         clock,
         rounding=run.rounding,
         cost=None if candidates.limits.costs is None else run.cost,
     )
 
 
-def require_same_problem(candidates: Candidates, kernel: Kernel | None, team: Team) -> None:
+def require_same_problem(candidates: Candidates, kernel: Kernel | None, ranks: Ranks) -> None:
     criterion, limits = candidates.criterion, candidates.limits
     parts = [] if kernel is None else list(kernel.modules())
-    team.require_same(
+    ranks.require_same(
         {
             "The number of columns": [candidates.points.shape[1]],
             "size": [candidates.size],
@@ -52,46 +52,46 @@ def require_same_problem(candidates: Candidates, kernel: Kernel | None, team: Te
                 *(() if kernel is None else (*kernel.parameters(), *kernel.buffers())),
             ],
             "given or its noise": list(criterion.given),
-            "targets or their noise": list(criterion.targets or ()),
+            "targets or their noise": [t for seen in criterion.histories[1:] for t in seen],
             "replace": [limits.repeats],
             "min_spacing": [limits.spacing],
             "budget, or whether there are costs,": [limits.budget, limits.costs is None],
         }
     )
-    _require_same_values(candidates, team)
+    _require_same_values(candidates, ranks)
 
 
-def _require_same_values(candidates: Candidates, team: Team) -> None:
+def _require_same_values(candidates: Candidates, ranks: Ranks) -> None:
     """A kernel's plain settings and functions cannot be compared, so its values are."""
     own, criterion = candidates.points[:_PROBED].double(), candidates.criterion
     padded = torch.nn.functional.pad(own, (0, 0, 0, _PROBED - len(own)), value=math.nan)
-    rows = team.gather(padded).flatten(0, 1)
-    with team.together():
+    rows = ranks.gather(padded).flatten(0, 1)
+    with ranks.together():
         gram = criterion.covariance.matrix(criterion.embed(rows[rows.isfinite().all(1)][:32]))
-    grams = team.gather(gram)
+    grams = ranks.gather(gram)
     scale = grams[0].diagonal().abs().sqrt()
     apart = (grams - grams[0]).abs() > 1e-6 * scale * scale[:, None]
     for rank in apart.nonzero()[:1, 0].tolist():
         raise ValueError(f"kernel differs between ranks 0 and {rank}. Pass the same one on all.")
 
 
-def _greedy(candidates: Candidates, team: Team, clock: Clock) -> tuple[ListedRun, Bounds, int]:
+def _greedy(candidates: Candidates, ranks: Ranks, clock: Clock) -> tuple[ListedRun, Bounds, int]:
     limits, reasons = candidates.limits, candidates.ruled_out
-    counts = team.numbers(
+    counts = ranks.numbers(
         len(candidates.points), candidates.allowed_count, *reasons.values()
     ).long()
     _, allowed, *ruled_out = counts.sum(0).tolist()
     require_enough(candidates.size, allowed, limits, dict(zip(reasons, ruled_out, strict=True)))
     size = candidates.size if limits.repeats else min(candidates.size, allowed)
-    with team.together():
-        plan = Footprint(candidates, size).plan(SHARED_LIST if team.size > 1 else None, team.size)
+    with ranks.together():
+        plan = Footprint(candidates, size).plan(SHARED_LIST if ranks.size > 1 else None, ranks.size)
         require_room(candidates.criterion, size, candidates.points[:0].double())
         candidates.require_psd_sample()
-    plan = plan._replace(listed=int(team.numbers(plan.listed).min()))
-    first = int(counts[: team.rank, 0].sum())
-    run, bounds = Rounds(candidates, size, plan, team, first, clock).run()
+    plan = plan._replace(listed=int(ranks.numbers(plan.listed).min()))
+    first = int(counts[: ranks.rank, 0].sum())
+    run, bounds = Rounds(candidates, size, plan, ranks, first, clock).run()
     if size:
-        bounds.offer_target_information(Pool.of(candidates.criterion, *run.observed))
+        bounds.offer(*candidates.criterion.ceiling())
     return run, bounds, size
 
 
@@ -105,17 +105,24 @@ def maximize_in_parts(
 ) -> Design:
     """Greedy and the certificate cover the whole pool; exchanges see a random part of it."""
     points, limits = candidates.points, candidates.limits
-    if certify:
-        features = candidates.criterion.embed(points[:0].double()).shape[1]
-        derived = 2 * features * bool(getattr(candidates.criterion.covariance, "parts", ()))
+    if certify := certify and candidates.criterion.concave:
+        like = points[:0].double()
+        rows = candidates.criterion.embed(like)
+        derived = 0 if rows is like else 2 * rows.shape[1]
         copied = 0 if candidates.used_in_place(greedy=False) else points.shape[1]
         what = f"A certificate on {len(points):,} candidates"
         entries = len(points) * (16 + copied + derived)
         require_memory(entries, points.device, what, "Pass certify=False.", spare=True)
-    with clock.share(math.inf):
-        run, bounds, size = _greedy(candidates, Team(None), clock)
+    if candidates.criterion.incremental:
+        with clock.share(math.inf):
+            run, bounds, size = _greedy(candidates, Ranks(None), clock)
+        picks = run.picks
+    else:
+        require_enough(candidates.size, candidates.allowed_count, limits, candidates.ruled_out)
+        picks, size = [], candidates.size
+        bounds = Bounds.unknown(size, candidates.noise)
     most = min(_MOST_SEARCHED, Footprint(candidates, size, swaps=True).affordable())
-    greedy = candidates.barred.new_tensor(run.picks, dtype=torch.long)
+    greedy = candidates.barred.new_tensor(picks, dtype=torch.long)
     drawn = torch.randint(len(points), (max(most - 2 * len(greedy), 0),), generator=generator)
     members = torch.cat(
         [greedy, *(index.to(greedy) for index in (drawn, start) if index is not None)]

@@ -18,7 +18,7 @@ _ERRORS = (MemoryLimitError, ValueError, TypeError, Exception)
 _ERROR_BYTES = 1024
 
 
-class Team:
+class Ranks:
     """The ranks of a process group, or with None this process alone."""
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
@@ -110,7 +110,7 @@ def _digest(values: list[Any]) -> int:
 class SharedLimits(Limits):
     """Limits whose totals run over the candidates of every rank, so all must ask at once."""
 
-    team: Team
+    ranks: Ranks
 
     def best_values(self, values: Tensor, count: int) -> Tensor:
-        return self.team.gather(super().best_values(values, count)).flatten().topk(count).values
+        return self.ranks.gather(super().best_values(values, count)).flatten().topk(count).values

@@ -11,18 +11,17 @@ import torch
 from torch import Tensor
 
 from ..._util.clock import Clock
-from ..bounds.certificate import Certificate
-from ..pool import Observed, Pool
+from ..bounds.certificate import Bounds, Certificate
+from ..pool import Observed
 from ..problem import Candidates
-from ..report import Bounds
 from ..search.chooser import SHORTLIST, Chooser, GreedyRun, Rival
-from ..search.greedy import better_greedy, tighten, tighten_at_every_prefix, trimmed
+from ..search.greedy import better_greedy, tighten, tighten_at_every_prefix
 from .footprint import Plan
-from .ranks import SharedLimits, Team
+from .ranks import Ranks, SharedLimits
 from .shard import Shard
 
 SHARED_LIST = 2 * SHORTLIST  # candidates that a rank sends in a round, whatever its shard's size
-_NAME, _NOISE, _COST, _POINT = 0, 1, 2, slice(3, None)  # the columns of a list
+_INDEX, _NOISE, _COST, _POINT = 0, 1, 2, slice(3, None)  # the columns of a list
 
 
 @dataclass
@@ -45,30 +44,30 @@ def _observed(rows: Tensor) -> Observed:
 
 
 class Rounds:
-    """`first` is the name of this shard's first candidate: its index in the whole pool."""
+    """`first` is the index, in the whole pool, of this shard's first candidate."""
 
     def __init__(
-        self, candidates: Candidates, size: int, plan: Plan, team: Team, first: int, clock: Clock
+        self, candidates: Candidates, size: int, plan: Plan, ranks: Ranks, first: int, clock: Clock
     ) -> None:
         self._candidates, self._size, self._plan = candidates, size, plan
-        self._team, self._first, self._clock = team, first, clock
-        self._limits = SharedLimits(**vars(candidates.limits), team=team)
-        self._submodular = candidates.criterion.targets is None
+        self._team, self._first, self._clock = ranks, first, clock
+        self._limits = SharedLimits(**vars(candidates.limits), ranks=ranks)
+        self._submodular = candidates.criterion.submodular
         self._bounds = Bounds.unknown(size, candidates.noise)
 
     def run(self) -> tuple[ListedRun, Bounds]:
-        with trimmed(self._candidates.criterion.covariance):
+        with self._candidates.criterion.quick_mode():
             run = better_greedy(self._greedy, self._limits)
         if run.bounds is not None:
             self._bounds.offer(run.bounds, "submodularity")
         return run, self._bounds
 
     def _greedy(self, per_cost: bool) -> ListedRun:
-        size, team, candidates = self._size, self._team, self._candidates
+        size, ranks, candidates = self._size, self._team, self._candidates
         run = ListedRun(rows=candidates.noise.new_empty(0, 3 + candidates.points.shape[1]))
         if size == 0:
             return run
-        with team.together():
+        with ranks.together():
             shard = Shard(candidates, size, per_cost, self._plan.block)
             slopes = shard.prior_slopes()
         run.bounds = Certificate(0.0, slopes, self._limits).bounds(size)
@@ -79,12 +78,12 @@ class Rounds:
             news = run.rows
             while True:
                 over = len(run.picks) == size or self._clock.timed_out
-                with team.together():
-                    self._pass_on(news, shard, run.cost)
+                with ranks.together():
+                    self._pass_on(news, shard)
                     shard.refresh(size if over else max(size, self._plan.listed))
-                run.rounding = team.numbers(max(run.rounding, shard.rounding)).max().item()
+                run.rounding = ranks.numbers(max(run.rounding, shard.rounding)).max().item()
                 if self._submodular:
-                    tighten(run, shard.odds.clone(), run.rounding, self._limits)
+                    tighten(run, shard.growth.clone(), run.rounding, self._limits)
                 if over or len(news := self._round(run, shard, per_cost)) == 0:
                     break
                 run.rows = torch.cat([run.rows, news])
@@ -93,43 +92,45 @@ class Rounds:
             tighten_at_every_prefix(run, self._limits)
         return run
 
-    def _pass_on(self, news: Tensor, shard: Shard, spent: float) -> None:
-        local = news[:, _NAME].long() - self._first
-        shard.observe(_observed(news), local[(local >= 0) & (local < len(shard.odds))], spent)
+    def _pass_on(self, news: Tensor, shard: Shard) -> None:
+        local = news[:, _INDEX].long() - self._first
+        shard.observe(
+            _observed(news), news[:, _COST], local[(local >= 0) & (local < len(shard.growth))]
+        )
 
     def _round(self, run: ListedRun, shard: Shard, per_cost: bool) -> Tensor:
         """Extend `run` alike on every rank, and return the rows of the new picks."""
-        team, before = self._team, len(run.picks)
-        with team.together():
+        ranks, before = self._team, len(run.picks)
+        with ranks.together():
             own, rival = self._list(shard)
-        rivals = team.numbers(rival.score, rival.name + self._first).tolist()
-        rival = max((Rival(score, int(name)) for score, name in rivals), key=Rival.rank)
-        listed = own if team.size == 1 else self._merged(own)
+        rivals = ranks.numbers(rival.score, rival.candidate + self._first).tolist()
+        rival = max((Rival(score, int(index)) for score, index in rivals), key=Rival.rank)
+        listed = own if ranks.size == 1 else self._merged(own)
 
         # One rank decides, since the others' arithmetic may round differently.
         outcome = torch.full((self._size - before + 1, 2), -1.0, dtype=torch.float64)
-        with team.together():
-            if team.rank == 0:
-                trial = GreedyRun(list(run.picks), list(run.increments))
+        with ranks.together():
+            if ranks.rank == 0:
+                draft = GreedyRun(list(run.picks), list(run.increments))
                 if len(listed) and not self._clock.expired():
-                    self._choose(trial, listed, rival, shard, per_cost, run.cost)
-                rows = [*zip(trial.picks[before:], trial.increments[before:], strict=True)]
+                    self._choose(draft, listed, rival, shard, per_cost)
+                rows = [*zip(draft.picks[before:], draft.increments[before:], strict=True)]
                 outcome[: len(rows) + 1] = outcome.new_tensor(
-                    [(trial.rounding, self._clock.timed_out), *rows]
+                    [(draft.rounding, self._clock.timed_out), *rows]
                 )
-        (rounding, timed_out), *picks = team.gather(outcome)[0].tolist()
-        run.picks += [int(name) for name, _ in picks if name >= 0]
-        run.increments += [increment for name, increment in picks if name >= 0]
+        (rounding, timed_out), *picks = ranks.gather(outcome)[0].tolist()
+        run.picks += [int(index) for index, _ in picks if index >= 0]
+        run.increments += [increment for index, increment in picks if index >= 0]
         run.rounding, self._clock.timed_out = max(run.rounding, rounding), bool(timed_out)
-        names = listed[:, _NAME].contiguous()
-        return listed[torch.searchsorted(names, names.new_tensor(run.picks[before:]))]
+        indices = listed[:, _INDEX].contiguous()
+        return listed[torch.searchsorted(indices, indices.new_tensor(run.picks[before:]))]
 
     def _list(self, shard: Shard) -> tuple[Tensor, Rival]:
         candidates = self._candidates
         members, rival = shard.leaders(self._plan.listed)
-        rows = shard.odds.new_zeros(len(members), 3 + candidates.points.shape[1])
-        rows[:, _NAME], rows[:, _POINT] = members + self._first, candidates.points[members]
-        rows[:, _NOISE] = candidates.noise.expand(len(shard.odds))[members]
+        rows = shard.growth.new_zeros(len(members), 3 + candidates.points.shape[1])
+        rows[:, _INDEX], rows[:, _POINT] = members + self._first, candidates.points[members]
+        rows[:, _NOISE] = candidates.noise.expand(len(shard.growth))[members]
         if self._limits.costs is not None:
             rows[:, _COST] = self._limits.costs[members]
         return rows, rival
@@ -137,17 +138,18 @@ class Rounds:
     def _merged(self, own: Tensor) -> Tensor:
         padding = (0, 0, 0, self._plan.listed - len(own))
         rows = self._team.gather(torch.nn.functional.pad(own, padding, value=-1.0)).flatten(0, 1)
-        return rows[rows[:, _NAME] >= 0]
+        return rows[rows[:, _INDEX] >= 0]
 
     def _choose(
-        self, run: GreedyRun, rows: Tensor, rival: Rival, shard: Shard, per_cost: bool, spent: float
+        self, run: GreedyRun, rows: Tensor, rival: Rival, shard: Shard, per_cost: bool
     ) -> None:
         size, clock, limits = self._size, self._clock, self._candidates.limits
-        pool = Pool.of(shard.criterion, *_observed(rows), check_psd=False)
+        pool = shard.criterion.pool(*_observed(rows), check=False)
         if limits.costs is not None:
             limits = replace(limits, costs=rows[:, _COST])
-        chooser = Chooser(pool.state(size - len(run.picks)), limits, per_cost)
-        chooser.names, chooser.rival, chooser.spent = rows[:, _NAME].long(), rival, spent
+        tracker = shard.tracker.on(limits, pool.points)
+        chooser = Chooser(pool.state(size - len(run.picks)), limits, per_cost, tracker)
+        chooser.pool_index, chooser.rival = rows[:, _INDEX].long(), rival
         chooser.step(run, size, clock, chooser.best())
         while self._submodular and len(run.picks) < size and not clock.expired():
             if not chooser.step(run, size, clock):

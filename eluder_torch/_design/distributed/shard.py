@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from ..._domain.tracker import Tracker
 from ..bounds.certificate import prior_certificate
 from ..pool import Observed, State
 from ..problem import Candidates
@@ -17,10 +17,10 @@ _NEAR_TIES = 64
 
 
 class Shard:
-    """`odds` bounds exp(increment) − 1 for each candidate, and is −1 where none can be added.
+    """`growth` bounds exp(increment) − 1 for each candidate, and is −1 where none can be added.
 
-    With a `block`, the factor is rebuilt for that many candidates at a time. Odds only fall, so
-    those that are too low to matter are left stale. Without one, the factor is kept.
+    With a `block`, the factor is rebuilt for that many candidates at a time. Growth only falls, so
+    where it is too low to matter it is left stale. Without one, the factor is kept.
     """
 
     def __init__(
@@ -28,42 +28,37 @@ class Shard:
     ) -> None:
         self._candidates, self._per_cost, self._block = candidates, per_cost, block
         self.criterion = candidates.criterion  # with the picks so far among its given points
-        self._closed = candidates.barred.clone()
-        self.odds = torch.full_like(self._closed, -1.0, dtype=torch.float64)
+        self.tracker = Tracker(candidates.limits, candidates.points, candidates.barred.clone())
+        self.growth = torch.full_like(self.tracker.closed, -1.0, dtype=torch.float64)
         self.rounding = 0.0
         self._pinned: tuple[Tensor, State] | None = None
         if block is None and not candidates.barred.all():
             allowed = (~candidates.barred).nonzero()[:, 0]
             self._pinned = allowed, candidates.pool(allowed).state(size)
         self._live = ~candidates.barred
-        self.odds.masked_fill_(self._live, math.inf)
+        self.growth.masked_fill_(self._live, math.inf)
 
     def prior_slopes(self) -> Tensor:
         """What each candidate would add on its own."""
-        slopes = torch.zeros_like(self.odds)
+        slopes = torch.zeros_like(self.growth)
         for index in self._blocks(self._live):
             pool = self._candidates.pool(index) if self._pinned is None else self._pinned[1].pool
             slopes[index] = prior_certificate(pool, self._candidates.limits).slopes
         return slopes
 
-    def observe(self, picks: Observed, own: Tensor, spent: float) -> None:
+    def observe(self, picks: Observed, costs: Tensor, own: Tensor) -> None:
         """Condition on picks, of which the rows `own` came from this shard."""
-        limits = self._candidates.limits
         if self._pinned is not None:
-            for factor in self._pinned[1].factors:
-                factor.add(self.criterion.embed(picks.points), picks.noise)
-        self.criterion = replace(self.criterion, given=self.criterion.given.joined(picks))
-        if not limits.repeats:
-            self._closed[own], self._live[own], self.odds[own] = True, False, -1.0
-        if limits.spacing:
-            self._closed |= limits.crowded(picks.points, self._candidates.points)
-        if limits.budgeted and limits.costs is not None:
-            self._closed |= limits.costs > limits.allowance - spent
+            self._pinned[1].observe(self.criterion.embed(picks.points), picks.noise)
+        self.criterion = self.criterion.after(picks)
+        self.tracker.take(own, picks.points, costs)
+        if not self._candidates.limits.repeats:
+            self._live[own], self.growth[own] = False, -1.0
 
     def refresh(self, count: int) -> None:
-        """Make the odds exact for the `count` best open candidates, and for any that score more."""
+        """Make the growth exact for the `count` best open candidates, and any that score more."""
         stale = self._live.clone()
-        if self._block is None or self.criterion.targets is not None:
+        if self._block is None or not self.criterion.submodular:
             return self._recompute(stale)
         stride = max(1, len(stale) // _SAMPLE)
         sample = self._scores()[::stride].sort(descending=True).values
@@ -80,7 +75,7 @@ class Shard:
     def leaders(self, length: int) -> tuple[Tensor, Rival]:
         """At most `length` open candidates that hold the winner, and the best of the others."""
         scores, rival = self._scores(), Rival()
-        listed = ~self._closed
+        listed = ~self.tracker.closed
         if listed.count_nonzero() > length:
             listed, rival = shortlist(scores, length - _NEAR_TIES)
             # Copies of one row can differ by rounding, and the first of them should win.
@@ -89,8 +84,8 @@ class Shard:
         return listed.nonzero()[:, 0], rival
 
     def _scores(self, closed_too: bool = False) -> Tensor:
-        scores = scores_of(self.odds, self._candidates.limits, self._per_cost)
-        return scores if closed_too else scores.masked_fill(self._closed, -1.0)
+        scores = scores_of(self.growth, self._candidates.limits, self._per_cost)
+        return scores if closed_too else scores.masked_fill(self.tracker.closed, -1.0)
 
     def _blocks(self, mask: Tensor) -> Iterator[Tensor]:
         if not mask.any():
@@ -101,12 +96,12 @@ class Shard:
     def _recompute(self, due: Tensor) -> None:
         if self._pinned is not None:
             allowed, state = self._pinned
-            self.odds[allowed] = state.odds()
-            self.odds.masked_fill_(~self._live, -1.0)
+            self.growth[allowed] = state.growth()
+            self.growth.masked_fill_(~self._live, -1.0)
             self.rounding = max(self.rounding, state.rounding())
             return
         for index in self._blocks(due):
             state = self._candidates.pool(index, self.criterion).state()
-            self.odds[index] = state.odds()
+            self.growth[index] = state.growth()
             self.rounding = max(self.rounding, state.rounding())
             del state  # before the next block's is built

@@ -1,30 +1,31 @@
 """Designs in a box: greedy starts on samples, gradient ascent, and exchanges to leave ruts."""
 
-import copy
-import math
 import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._domain.ascent import ascend, well_spaced
+from ..._domain.ascent import ascend
 from ..._domain.box import Box
 from ..._domain.limits import Limits
 from ..._domain.rows import first_occurrences
 from ..._domain.sampling import Sampler
+from ..._domain.tracker import Tracker, well_spaced
 from ..._util.clock import Clock
 from ..._util.errors import PrecisionWarning
-from ..bounds.box_bound import BoxRelaxation
-from ..bounds.relaxation import BoundAt, Tangent
-from ..pool import Criterion, Pool
-from ..report import Bounds, continuous_design, in_greedy_order, make_design
+from ..bounds.box_bound import certify_box
+from ..bounds.certificate import Bounds
+from ..criteria.base import Criterion
+from ..pool import Observed, Pool
+from ..report import continuous_design, make_design
 from ..result import Design
-from .exchange import Exchange, Trial
-from .greedy import run_greedy
+from .exchange import Draft, Exchange
+from .greedy import in_greedy_order, run_greedy
 
 _START_EFFORT = 1e11  # operations that the default restarts may take together
 _MOST_RESTARTS = 7
+_NUDGES = 12  # of each point, at each distance
 _SMALL_DESIGN = 32  # up to this size, a step on a batch of designs costs about what one does
 
 
@@ -49,18 +50,21 @@ class BoxSearch:
         self._limits = limits
         self._sampler = Sampler(box, generator)
 
-    def run(self, start: Tensor | None, restarts: int | None, certify: bool | None) -> Design:
+    def run(
+        self, start: Tensor | None, restarts: int | None, certify: bool | None, dtype: torch.dtype
+    ) -> Design:
         size, clock = self._size, self._clock
         points, tangent = self._box.lower.new_empty(0, self._box.dim), None
         bounds = Bounds.unknown(size, points)
-        # Rounding to float32 could break the spacing.
-        dtype = torch.float64 if self._limits.spacing else self._box._dtype
         if size:
-            with warnings.catch_warnings(), clock.share(1.0 if certify is False else 0.7):
+            certifying = self._criterion.concave and certify is not False
+            with warnings.catch_warnings(), clock.share(0.7 if certifying else 1.0):
                 warnings.simplefilter("ignore", PrecisionWarning)  # the result warns once
                 points, gain = self._search(start, restarts)
             points = points.to(dtype).double()
-            tangent = self._certify(points, gain, bounds, certify)
+            if self._criterion.concave:
+                found = self._box, self._sampler, self._criterion, Observed(points, self._noise)
+                tangent = certify_box(*found, gain, bounds, certify, self._generator, clock)
         chosen = self._pool(points)
         order = chosen.index(in_greedy_order(chosen, list(range(size))))
         return make_design(
@@ -73,7 +77,7 @@ class BoxSearch:
         )
 
     def _pool(self, points: Tensor) -> Pool:
-        return Pool.of(self._criterion, points, self._noise)
+        return self._criterion.pool(points, self._noise)
 
     def _pool_after(self, first: Tensor, others: Tensor) -> Pool:
         """A pool that starts with `first`, and holds no point twice unless repeats are allowed."""
@@ -82,9 +86,7 @@ class BoxSearch:
 
     def _sample(self, count: int) -> Tensor:
         points = self._sampler.draw(count)
-        if self._limits.spacing:
-            points = points[~self._limits.too_close(self._criterion.given.points, points).any(0)]
-        return points
+        return self._allowed(points) if self._limits.spacing else points
 
     def _gain(self, points: Tensor) -> Tensor:
         return self._criterion.value(points, self._noise)
@@ -120,10 +122,12 @@ class BoxSearch:
 
     @property
     def _plain(self) -> bool:
-        return not (self._box._constrained or self._box.levels or self._limits.spacing)
+        """Whether ascent alone can do the work."""
+        limited = self._box._constrained or self._box.levels or self._limits.spacing
+        return self._criterion.incremental and not limited
 
     def _default_restarts(self) -> int:
-        if self._plain and self._criterion.targets is None:
+        if self._plain and self._criterion.submodular:
             # The more points, the less the local optima differ beside the whole gain.
             return min(_MOST_RESTARTS, 24 // self._size)
         each = 1000 * self._pool(self._box.lower[None][:0]).work(self._size, self._size)
@@ -142,10 +146,10 @@ class BoxSearch:
         run = run_greedy(pool, self._size, self._limits, Clock(), start=first)
         if self._plain:  # ascent does the same work faster
             return pool.points[run.picks]
-        return pool.points[self._swap(pool, Trial(run.picks, run.gain), 1e9).picks]
+        return pool.points[self._swap(pool, Draft.of(pool, run), 1e9).picks]
 
-    def _swap(self, pool: Pool, trial: Trial, effort: float) -> Trial:
-        return Exchange(pool, self._size, self._limits, self._clock, effort).improve(trial)
+    def _swap(self, pool: Pool, draft: Draft, effort: float) -> Draft:
+        return Exchange(pool, self._size, self._limits, self._clock, effort).improve(draft)
 
     def _ascend(self, points: Tensor, steps: int, tolerance: float, companions: int = 0) -> _Found:
         starts = self._separated(points)
@@ -191,53 +195,42 @@ class BoxSearch:
             rivals = [self._other_levels(best.points), self._sample(1024 if self._plain else 4096)]
             pool = self._pool_after(best.points, torch.cat(rivals))
             swapped = self._swap(
-                pool, Trial(list(range(self._size)), best.gain), 2e8 if self._plain else 4e9
+                pool, Draft(list(range(self._size)), best.gain), 2e8 if self._plain else 4e9
             )
             if swapped.picks == list(range(self._size)):
                 break
             found = self._ascend(pool.points[swapped.picks], 1000, tolerance)
             best = found if found.gain > best.gain else best
-        return best
+        return best if self._criterion.incremental else self._refine(best)
 
     def _other_levels(self, points: Tensor) -> Tensor:
         variants = [points[:0]]
         for column, values in self._box.levels.items():
             variants.append(points.repeat(len(values), 1))
             variants[-1][:, column] = values.repeat_interleave(len(points))
-        changed = torch.cat(variants)
-        crowding = self._limits.too_close(self._criterion.given.points, changed).any(0)
-        return changed[self._box.contains(changed) & ~crowding]
+        return self._allowed(torch.cat(variants))
 
-    def _certify(
-        self, points: Tensor, gain: float, bounds: Bounds, certify: bool | None
-    ) -> Tangent | None:
-        """Offer bounds for the whole box, and return the continuous design."""
-        size, box, goal = self._size, self._box, BoundAt(self._size)
+    def _refine(self, best: _Found) -> _Found:
+        """Swaps with ever nearer points, for a function that has kinks or no gradient."""
+        for halvings in range(2, 22):
+            if self._clock.expired() or not self._box._free.any():
+                break
+            points = best.points.repeat(_NUDGES, 1)
+            ends = self._sampler.draw(2 * len(points))
+            ends = ends[torch.arange(len(points)) % len(ends)]
+            moved = torch.where(self._box._free, torch.lerp(points, ends, 0.5**halvings), points)
+            pool = self._pool_after(best.points, self._allowed(moved))
+            swapped = self._swap(pool, Draft(list(range(self._size)), best.gain), 0)
+            best = _Found(pool.points[swapped.picks], swapped.gain)
+        return best
 
-        def relaxation(region: Box, sample: Tensor) -> BoxRelaxation:
-            pool = self._pool(torch.cat([points, sample]))
-            return BoxRelaxation(region, self._criterion, pool, list(range(size)), self._generator)
-
-        probe = relaxation(box, self._sampler.draw(min(4 * size, 128)))
-        bounds.offer(probe.prior().bounds(size), "prior variance")
-        bounds.offer_target_information(probe.pool)
-        if certify is None:
-            certify = bounds.final < math.inf and probe.could_halve_gap(size, gain, bounds.final)
-        if not certify:
-            return None
-        inner = relaxation(box, self._sampler.draw(8192))
-        bounds.offer(inner.solve(goal, self._clock).bounds(size), "relaxation")
-        if box.constraint is not None and inner.envelope is not None:
-            # Nothing is known about where a nonlinear constraint holds, so certificates cover the
-            # region without it, and weights that cover that region too may do better.
-            region = copy.copy(box)
-            region.constraint = None
-            outer = relaxation(region, Sampler(region, self._generator).draw(8192))
-            bounds.offer(outer.solve(goal, self._clock).bounds(size), "relaxation")
-        return inner.tangent
+    def _allowed(self, points: Tensor) -> Tensor:
+        tracker = Tracker(self._limits, points, ~self._box.contains(points))
+        tracker.bar(self._criterion.given.points)
+        return points[~tracker.closed]
 
 
-def check_start(start: Tensor, box: Box, size: int, given: Tensor, spacing: float) -> None:
+def check_start(start: Tensor, box: Box, size: int, given: Tensor, limits: Limits) -> None:
     outside = (~box.contains(start)).nonzero()[:, 0].tolist()
     if outside:
         raise ValueError(
@@ -246,5 +239,7 @@ def check_start(start: Tensor, box: Box, size: int, given: Tensor, spacing: floa
         )
     if len(start) > size:
         raise ValueError(f"start has {len(start)} points but size is {size}. Pass at most {size}.")
-    if not well_spaced(start, given, spacing):
-        raise ValueError(f"start breaks min_spacing={spacing:g}. Pass a design that meets it.")
+    if not well_spaced(limits, start, given):
+        raise ValueError(
+            f"start breaks min_spacing={limits.spacing:g}. Pass a design that meets it."
+        )

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Features
 from ..._domain.limits import Limits
+from ..._domain.tracker import Tracker
 from ..._numerics.distance import ROUNDOFF
 from ..._posterior.factor import Index
 from ..._util.clock import Clock
@@ -39,22 +39,22 @@ class GreedyRun:
 
 
 class Rival(NamedTuple):
-    """The best score outside a shortlist, and the lowest name that has it."""
+    """The best score outside a shortlist, and the lowest index in the pool that has it."""
 
     score: float = -math.inf
-    name: int = 0
+    candidate: int = 0
 
     def rank(self) -> tuple[float, int]:
-        return self.score, -self.name
+        return self.score, -self.candidate
 
-    def loses_to(self, score: float, name: float) -> bool:
-        return score >= 0 and (score, -name) > self.rank()
+    def loses_to(self, score: float, candidate: float) -> bool:
+        return score >= 0 and (score, -candidate) > self.rank()
 
 
-def scores_of(odds: Tensor, limits: Limits, per_cost: bool) -> Tensor:
+def scores_of(growth: Tensor, limits: Limits, per_cost: bool) -> Tensor:
     if per_cost and limits.costs is not None:
-        return odds.log1p().div_(limits.costs.clamp_min(1e-200))
-    return odds
+        return growth.log1p().div_(limits.costs.clamp_min(1e-200))
+    return growth
 
 
 def shortlist(scores: Tensor, length: int) -> tuple[Tensor, Rival]:
@@ -75,21 +75,21 @@ class Chooser:
     stale score outside it, its `rival`, could win. The pool then catches up in one matrix product.
     """
 
-    def __init__(self, state: State, limits: Limits, per_cost: bool) -> None:
+    def __init__(
+        self, state: State, limits: Limits, per_cost: bool, tracker: Tracker | None = None
+    ) -> None:
         self.state, self.limits, self.per_cost = state, limits, per_cost
-        self.names = torch.arange(len(state.pool), device=state.pool.points.device)
-        self.closed = torch.zeros_like(self.names, dtype=torch.bool)
+        self.tracker = tracker or Tracker(limits, state.pool.points)
+        self.pool_index = torch.arange(len(state.pool), device=state.pool.points.device)
         self.rival = Rival()
-        self.spent: Tensor | float = 0.0
         self.overshot = False  # the state holds picks that lost, so it says nothing about a run
-        self._queued = queues_work(self.names.device)
+        self._queued = queues_work(self.pool_index.device)
         self._least_length = _DEVICE_SHORTLIST if self._queued else SHORTLIST
         self._stretch = 1
         self._last_round: tuple[int, float] | None = None  # picks made before it, and its top score
         self._ahead: tuple[Tensor, Chooser] | None = None  # a shortlist not caught up with
         if self._queued:
-            for factor in state.factors:
-                factor.least_noise = state.pool.noise.min().item()
+            state.expect_bursts()
 
     @property
     def finished(self) -> bool:
@@ -102,17 +102,17 @@ class Chooser:
     def step(self, run: GreedyRun, size: int, clock: Clock, pick: int | None = None) -> bool:
         """Add one pick or more to `run`, starting with `pick` if given. False once none can win."""
         pool = self.state.pool
-        direct = len(pool) <= 3 * self._least_length or not pool.submodular
+        direct = len(pool) <= 3 * self._least_length or not pool.criterion.submodular
         if direct and self._queued and pick is None:
             return self._burst(run, min(_BURST, size - len(run.picks)))
         scores = self._scores()
         if pick is None:
             leader, least = self._leader(scores)
             pick = int(leader)
-            if not self.rival.loses_to(least.item(), int(self.names[pick])):
+            if not self.rival.loses_to(least.item(), int(self.pool_index[pick])):
                 return False
         if direct:
-            run.picks.append(int(self.names[pick]))
+            run.picks.append(int(self.pool_index[pick]))
             run.increments += self.take(slice(pick, pick + 1)).tolist()
             return True
         before = len(run.picks)
@@ -120,48 +120,36 @@ class Chooser:
         short.step(run, size, clock, int(torch.searchsorted(members, pick)))
         while len(run.picks) < size and not clock.expired():
             if not short.step(run, size, clock):
-                self.take(torch.searchsorted(self.names, pool.index(run.picks[before:])))
+                self.take(torch.searchsorted(self.pool_index, pool.index(run.picks[before:])))
                 return True
         self._ahead = members, short  # the search is over, so catching up would be wasted
         return True
 
     def take(self, picks: Index) -> Tensor:
         """Observe candidates, close those that they rule out, and return their increments."""
-        points, limits = self.state.pool.points, self.limits
-        if isinstance(picks, slice) and not limits.repeats:
-            self.closed[picks] = True
-        elif isinstance(picks, Tensor) and not limits.repeats:
-            self.closed.index_fill_(0, picks, True)
-        if limits.spacing:
-            self.closed |= limits.crowded(points[picks], points)
-        if limits.budgeted and limits.costs is not None:
-            self.spent = self.spent + limits.costs[picks].sum()
-            self.closed |= limits.costs > limits.allowance - self.spent
+        self.tracker.take(picks)
         return self.state.add(picks)
 
-    def odds(self) -> Tensor:
+    def growth(self) -> Tensor:
         """At least exp(increment) − 1, for every candidate."""
-        odds = self.state.odds()
+        growth = self.state.growth()
         if self._ahead is not None:
             members, short = self._ahead
-            odds.index_copy_(0, members, short.odds())
-        return odds
+            growth.index_copy_(0, members, short.growth())
+        return growth
 
     def rounding(self) -> float:
         own = self.state.rounding()
         return own if self._ahead is None else max(own, self._ahead[1].rounding())
 
     def _scores(self) -> Tensor:
-        scores = scores_of(self.state.odds(), self.limits, self.per_cost)
-        return scores.masked_fill_(self.closed, -1.0)
+        scores = scores_of(self.state.growth(), self.limits, self.per_cost)
+        return scores.masked_fill_(self.tracker.closed, -1.0)
 
     def _leader(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest index among the leaders, and the least score that counts as leading."""
         top, leader = scores.max(0, keepdim=True)
-        variance = self.state.factors[0].pool_variance.index_select(0, leader)
-        # Rounding is proportional to what has been subtracted from the prior variance.
-        subtracted = self.state.pool.prior.index_select(0, leader).sub_(variance)
-        tie = subtracted.div_(variance.clamp_min_(1e-300)).clamp_(0, WIDEST_TIE / (64 * ROUNDOFF))
+        tie = self.state.cancellation(leader).clamp_(0, WIDEST_TIE / (64 * ROUNDOFF))
         least = torch.addcmul(top, top, tie, value=-64 * ROUNDOFF)
         return (scores >= least).max(0, keepdim=True).indices, least
 
@@ -172,13 +160,13 @@ class Chooser:
             pick, least = self._leader(self._scores())
             steps.append((pick, least, self.take(pick)))
         picks, scores, increments = (torch.cat(column) for column in zip(*steps, strict=True))
-        for name, score, increment in torch.stack(
-            [self.names[picks], scores, increments], 1
+        for candidate, score, increment in torch.stack(
+            [self.pool_index[picks], scores, increments], 1
         ).tolist():
-            if not self.rival.loses_to(score, name):
+            if not self.rival.loses_to(score, candidate):
                 self.overshot = True
                 return False
-            run.picks.append(int(name))
+            run.picks.append(int(candidate))
             run.increments.append(increment)
         return True
 
@@ -194,7 +182,7 @@ class Chooser:
                 return max(least, contenders)
         usual = min(max(least, len(scores) // 32), 3 * least - 1)
         # In few dimensions the leaders crowd together, and one pick brings them all down.
-        local = not isinstance(self.state.pool.criterion.covariance, Features)
+        local = self.state.pool.criterion.local
         if local and last is not None and made > 2 * _GOOD_ROUND and len(scores) > 32 * least:
             if made - last[0] < _GOOD_ROUND:
                 self._stretch = min(2 * self._stretch, 2**20)
@@ -207,13 +195,11 @@ class Chooser:
         listed, rival = shortlist(scores, length)
         listed[pick] = True
         members = listed.nonzero()[:, 0]
-        short = Chooser(self.state.restricted(members), self.limits.subset(members), self.per_cost)
-        short.names, short.closed, short.spent = (
-            self.names[members],
-            self.closed[members],
-            self.spent,
-        )
+        state, limits = self.state.restricted(members), self.limits.subset(members)
+        tracker = self.tracker.on(limits, state.pool.points, self.tracker.closed[members])
+        short = Chooser(state, limits, self.per_cost, tracker)
+        short.pool_index = self.pool_index[members]
         short.rival = max(
-            self.rival, Rival(rival.score, int(self.names[rival.name])), key=Rival.rank
+            self.rival, Rival(rival.score, int(self.pool_index[rival.candidate])), key=Rival.rank
         )
         return members, short

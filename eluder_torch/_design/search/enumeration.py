@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._domain.limits import Limits
-from ..._gain.logdet import increments_of
+from ..._domain.tracker import Tracker
 from ..._numerics.distance import ROUNDOFF
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries, chunks
-from ..pool import Pool, difference
+from ..pool import Pool
 
 _MOST_ENTRIES = 3e7  # matrix entries over all designs: about a second
 _MOST_CANDIDATES = 1500
@@ -75,32 +75,20 @@ def enumeration_work(count: int, size: int, limits: Limits) -> float:
 
 def enumerate_designs(pool: Pool, size: int, limits: Limits, clock: Clock) -> Enumerated | None:
     """None if time runs out, or if rounding would decide the answer."""
-    state = pool.state()
-    scale = pool.noise.rsqrt()
-    grams = [f.joint(pool.rows, pool.rows) * scale[:, None] * scale for f in state.factors]
-    entry_error = pool.criterion.covariance.entry_error(pool.rows.shape[-1])
-    own = (entry_error + (size + 4) * ROUNDOFF) * (1 + pool.signal)
-    own *= min(1.0, 2 * size * pool.signal)
-    error = 2 * size * size * (len(grams) * own + state.rounding())
-    if not error < 1e-2:
+    scorer, tracker = pool.criterion.set_scorer(pool, size), Tracker(limits, pool.points)
+    if scorer is None or not scorer.error < 1e-2:
         return None
-    conflicts = limits.too_close(pool.points, pool.points) if limits.spacing else None
-
     best, best_gain = None, -math.inf
     for t in _sizes(size, limits):
         for picks, times in _designs(len(pool), t, limits.repeats, pool.points):
             if clock.expired():
                 return None
-            pairs, root = (picks[:, :, None], picks[:, None, :]), times.sqrt()
-            weights = root[:, :, None] * root[:, None, :]
-            gains = difference([increments_of(gram[pairs] * weights).sum(-1) for gram in grams])
-            if conflicts is not None:
-                gains[conflicts[pairs].triu(1).any(-1).any(-1)] = -math.inf
-            if limits.budgeted and limits.costs is not None:
-                gains[(limits.costs[picks] * times).sum(-1) > limits.allowance] = -math.inf
+            gains = scorer.values(picks, times)
+            for broken in tracker.faults(picks, times).values():
+                gains[broken] = -math.inf
             top = gains.max().item()
             tie = 64 * ROUNDOFF * abs(top)
             if top - tie > best_gain:
                 first = int((gains >= top - tie).max(0).indices)
                 best, best_gain = picks[first].repeat_interleave(times[first].long()).tolist(), top
-    return Enumerated(best, best_gain, error + 128 * ROUNDOFF * max(best_gain, 0.0))
+    return Enumerated(best, best_gain, scorer.error + 128 * ROUNDOFF * max(best_gain, 0.0))

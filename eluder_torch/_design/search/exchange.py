@@ -7,18 +7,33 @@ import torch
 from torch import Tensor
 
 from ..._domain.limits import Limits
+from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
-from ..pool import Pool, State
+from ..._util.memory import chunks
+from ..pool import Pool
+from .chooser import GreedyRun
 from .greedy import run_greedy
 
 _STEP_OVERHEAD = 2e7  # what one step's Python costs, in operations
 _NEIGHBOURS = 24  # best swaps kept for each design point when the pool is large
 _MOST_RESTARTS = 200
+_MOST_PASSES = 12  # over a design whose swaps are scored one at a time
 
 
-class Trial(NamedTuple):
+class Draft(NamedTuple):
     picks: list[int]
     gain: float
+
+    @classmethod
+    def of(cls, pool: Pool, run: GreedyRun) -> "Draft":
+        if pool.criterion.incremental:
+            return cls(run.picks, run.gain)
+        chosen = pool.subset(pool.index(run.picks))
+        return cls(run.picks, pool.criterion.value(chosen.rows, chosen.noise).item())
+
+
+def _exceeds(value: float, other: float) -> bool:
+    return value > other and not math.isclose(value, other, rel_tol=1e-11)
 
 
 class Exchange:
@@ -26,31 +41,35 @@ class Exchange:
 
     def __init__(self, pool: Pool, size: int, limits: Limits, clock: Clock, effort: float) -> None:
         self._pool, self._size, self._limits, self._clock = pool, size, limits, clock
-        self._effort = effort
+        self._effort = self._allowed_effort = effort
+        self._tracker = Tracker(limits, pool.points)
 
-    def _better(self, trial: Trial, other: Trial) -> bool:
+    def _better(self, draft: Draft, other: Draft) -> bool:
         """Without a budget, a design that the spacing cut short loses to any fuller one."""
-        if not self._limits.budgeted and len(trial.picks) != len(other.picks):
-            return len(trial.picks) > len(other.picks)
-        return trial.gain > other.gain + 1e-11 * abs(other.gain)
+        if not self._limits.budgeted and len(draft.picks) != len(other.picks):
+            return len(draft.picks) > len(other.picks)
+        return _exceeds(draft.gain, other.gain)
 
-    def best_of(self, first: Trial, second: Trial) -> Trial:
+    def best_of(self, first: Draft, second: Draft) -> Draft:
         return second if self._better(second, first) else first
 
-    def improve(self, trial: Trial) -> Trial:
+    def improve(self, draft: Draft) -> Draft:
         """Swap until no swap helps, filling any room that the swaps make."""
         while True:
-            trial = self._descend(self._pool, self._limits, trial)
-            if len(trial.picks) == self._size or self._spent():
-                return trial
-            fuller = self._fill(trial.picks, per_cost=False)
-            if len(fuller.picks) == len(trial.picks):
-                return trial
-            trial = fuller
+            if self._pool.criterion.incremental:
+                draft = self._descend(self._pool, self._limits, draft)
+            else:
+                draft = self._descend_in_turn(draft)
+            if len(draft.picks) == self._size or self._spent():
+                return draft
+            fuller = self._fill(draft.picks, per_cost=False)
+            if len(fuller.picks) == len(draft.picks):
+                return draft
+            draft = fuller
 
     def restart(
-        self, best: Trial, restarts: int | None, bound: float, generator: torch.Generator
-    ) -> Trial:
+        self, best: Draft, restarts: int | None, bound: float, generator: torch.Generator
+    ) -> Draft:
         """Try fresh starts and partial rebuilds of the best design, in turn."""
         if restarts is not None:
             self._effort = math.inf
@@ -61,25 +80,25 @@ class Exchange:
                 if proved or self._spent():
                     break
                 start = self._random_start(best.picks if number % 2 else [], generator)
-                trial = self.improve(self._fill(start, per_cost=number % 4 < 2))
-                best = self.best_of(best, trial)
+                draft = self.improve(self._fill(start, per_cost=number % 4 < 2))
+                best = self.best_of(best, draft)
                 advance(1)
         return best
 
     def _spent(self) -> bool:
         return self._effort <= 0 or self._clock.expired()
 
-    def _fill(self, start: list[int], per_cost: bool) -> Trial:
+    def _fill(self, start: list[int], per_cost: bool) -> Draft:
         pool, limits = self._pool, self._limits
         self._effort -= 4 * pool.work(self._size, len(pool))
         self._effort -= (self._size - len(start)) * _STEP_OVERHEAD / 3
         per_cost &= limits.budgeted
         run = run_greedy(pool, self._size, limits, Clock(), start=start, per_cost=per_cost)
-        return Trial(run.picks, run.gain)
+        return Draft.of(pool, run)
 
     def _random_start(self, base: list[int], generator: torch.Generator) -> list[int]:
         """Most of `base`, and a few random candidates that the limits allow beside it."""
-        pool, limits = self._pool, self._limits
+        pool = self._pool
         third = math.ceil(self._size / 3)
         changed = int(torch.randint(1, third + 2, (), generator=generator))
         order = torch.randperm(len(base), generator=generator).tolist()
@@ -87,23 +106,20 @@ class Exchange:
         for pick in torch.randint(
             len(pool), (1 if base else changed,), generator=generator
         ).tolist():
-            index = pool.index([*picks, pick])
-            close = limits.too_close(pool.points[index[:-1]], pool.points[index[-1:]]).any()
-            repeated = pick in picks and not limits.repeats
-            affordable = limits.cost(index) <= limits.allowance
-            if affordable and not (close or repeated) and len(picks) < self._size:
+            if len(picks) < self._size and not self._tracker.fault(pool.index([*picks, pick])):
                 picks.append(pick)
         return picks
 
-    def _descend(self, pool: Pool, limits: Limits, trial: Trial) -> Trial:
-        best, picks = None, trial.picks
+    def _descend(self, pool: Pool, limits: Limits, draft: Draft) -> Draft:
+        best, picks = None, draft.picks
         while picks and not self._spent():
             index, state = pool.index(picks), pool.state(len(picks))
-            current = Trial(picks, state.add(index).sum().item())
+            current = Draft(picks, state.add(index).sum().item())
             self._effort -= 3 * pool.work(len(picks), len(pool)) + _STEP_OVERHEAD
             if best is not None and not self._better(current, best):
                 break  # the last swap looked good only through rounding
-            best, ratios = current, _swap_ratios(state, index, limits)
+            closed = Tracker(limits, pool.points).closed_to_swaps(index)
+            best, ratios = current, state.swap_ratios(index).masked_fill_(closed, 0)
             if not ratios.max() > 1 + 1e-10 * min(1.0, current.gain):
                 break
             if len(pool) > 4 * (_NEIGHBOURS + 1) * len(picks) + 4096:
@@ -115,35 +131,47 @@ class Exchange:
             if best is not None:  # out of effort: the last swaps have not been scored yet
                 chosen = pool.subset(pool.index(picks))
                 gain = chosen.state(len(picks)).add(slice(None)).sum()
-                best = max(best, Trial(picks, gain.item()), key=lambda t: t.gain)
-        return trial if best is None else best
+                best = max(best, Draft(picks, gain.item()), key=lambda t: t.gain)
+        return draft if best is None else best
 
     def _descend_nearby(
-        self, pool: Pool, limits: Limits, trial: Trial, ratios: Tensor
+        self, pool: Pool, limits: Limits, draft: Draft, ratios: Tensor
     ) -> list[int]:
         """Make many swaps on a shortlist for the price of one pass over a large pool."""
-        index = pool.index(trial.picks)
+        index = pool.index(draft.picks)
         members = torch.cat([index, ratios.topk(_NEIGHBOURS).indices.flatten()]).unique()
-        local = Trial(torch.searchsorted(members, index).tolist(), trial.gain)
+        local = Draft(torch.searchsorted(members, index).tolist(), draft.gain)
         found = self._descend(pool.subset(members), limits.subset(members), local)
         picks: list[int] = members[found.picks].tolist()
         return picks
 
+    def _descend_in_turn(self, draft: Draft) -> Draft:
+        """Where each swap costs a call, move one point at a time to its best place."""
+        pool, (picks, value), size = self._pool, draft, len(draft.picks)
+        settled = 0
+        for turn in range(_MOST_PASSES * size):
+            if settled == size or self._clock.expired():
+                break
+            index, place = pool.index(picks), turn % size
+            closed = self._tracker.closed_to_swaps(index).expand(size, -1)[place]
+            rivals = self._affordable_rivals((~closed).nonzero()[:, 0], picks[place], turn)
+            self._effort -= pool.work(size, len(rivals)) + _STEP_OVERHEAD
+            settled += 1
+            for part in chunks(len(rivals), 2 * size * pool.rows.shape[1]) if len(rivals) else ():
+                designs = index.repeat(len(rivals[part]), 1)
+                designs[:, place] = rivals[part]
+                top, best = pool.criterion.value(pool.rows[designs], pool.noise[:1]).max(0)
+                if _exceeds(top.item(), value):
+                    picks, value, settled = designs[best].tolist(), top.item(), 1
+        return Draft(picks, value)
 
-def _swap_ratios(state: State, picks: Tensor, limits: Limits) -> Tensor:
-    """exp(change in gain) for swapping each pick for each candidate; 0 where not allowed."""
-    pool, terms = state.pool, []
-    for factor in state.factors:
-        remaining, cross = factor.leave_one_out(picks, pool.noise[picks])
-        entering = 1 + factor.pool_variance / pool.noise
-        terms.append(cross.square_().div_(pool.noise).addr_(remaining.clamp_min(0), entering))
-    ratios = terms[0] if len(terms) == 1 else terms[0] / terms[1].clamp_min(1e-300)
-    if not limits.repeats:
-        ratios[:, picks] = 0
-    if limits.spacing:
-        close = limits.too_close(pool.points[picks], pool.points).int()
-        ratios.masked_fill_(close.sum(0) > close, 0)
-    if limits.budgeted and limits.costs is not None:
-        room = limits.allowance - limits.cost(picks) + limits.costs[picks, None]
-        ratios.masked_fill_(limits.costs > room, 0)
-    return ratios
+    def _affordable_rivals(self, allowed: Tensor, leaving: int, turn: int) -> Tensor:
+        """The nearest to the point that leaves, and a share of the others that shifts each turn."""
+        pool = self._pool
+        most = max(_NEIGHBOURS, self._allowed_effort / (4 * pool.work(self._size, self._size)))
+        if len(allowed) <= most + _NEIGHBOURS:
+            return allowed
+        gaps = (pool.points[allowed] - pool.points[leaving]).square_().sum(1)
+        stride = math.ceil(len(allowed) / most)
+        spread = allowed[(turn + turn // self._size) % stride :: stride]
+        return torch.cat([allowed[gaps.topk(_NEIGHBOURS, largest=False).indices], spread])

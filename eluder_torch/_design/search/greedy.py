@@ -2,27 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Covariance, General
 from ..._domain.limits import Limits
 from ..._numerics.distance import ROUNDOFF
 from ..._util.clock import Clock
-from ..bounds.certificate import Certificate, prior_certificate
+from ..bounds.certificate import Bounds, Certificate, prior_certificate
 from ..pool import Pool
 from .chooser import WIDEST_TIE, Chooser, GreedyRun
 
 Run = TypeVar("Run", bound=GreedyRun)
 
 _MOST_PREFIXES = 256
-
-
-def trimmed(covariance: Covariance) -> Any:
-    """Inference mode trims each small operation, but a user's kernel might keep its tensors."""
-    return torch.no_grad() if isinstance(covariance, General) else torch.inference_mode()
 
 
 def run_greedy(
@@ -40,19 +34,19 @@ def run_greedy(
     run = GreedyRun(list(start))
     if len(pool) == 0 or size == 0:
         return run
-    if bounded:
+    if bounded := bounded and pool.criterion.concave:
         run.bounds = prior_certificate(pool, limits).bounds(size)
 
-    with trimmed(pool.criterion.covariance), clock.bar("greedy", size) as advance:
+    with pool.criterion.quick_mode(), clock.bar("greedy", size) as advance:
         chooser = Chooser(pool.state(min(size, 64) if enough else size), limits, per_cost)
         run.increments += chooser.take(pool.index(run.picks)).tolist()
         stuck = False
         while True:
-            if bounded and pool.submodular:
-                odds = chooser.odds()
+            if bounded and pool.criterion.submodular:
+                growth = chooser.growth()
                 if not limits.repeats:
-                    odds[run.picks] = -1.0
-                tighten(run, odds, chooser.rounding(), limits)
+                    growth[run.picks] = -1.0
+                tighten(run, growth, chooser.rounding(), limits)
             before = len(run.picks)
             if stuck or before == size or (enough and enough(run)) or clock.expired():
                 break
@@ -64,19 +58,19 @@ def run_greedy(
                 chooser.take(pool.index(run.picks))
             advance(len(run.picks) - before)
         run.rounding = chooser.rounding()
-    if bounded and pool.submodular and not start:
+    if bounded and pool.criterion.submodular and not start:
         tighten_at_every_prefix(run, limits)
     return run
 
 
-def tighten(run: GreedyRun, odds: Tensor, rounding: float, limits: Limits) -> None:
+def tighten(run: GreedyRun, growth: Tensor, rounding: float, limits: Limits) -> None:
     """By submodularity, no design beats these picks plus its own increments after them.
 
-    `odds` is overwritten. It is −1 for a candidate that can add nothing more.
+    `growth` is overwritten. It is −1 for a candidate that can add nothing more.
     """
     assert run.bounds is not None
     if rounding < math.inf:
-        slopes = odds.log1p_().add_(rounding).clamp_min_(0)
+        slopes = growth.log1p_().add_(rounding).clamp_min_(0)
         certificate = Certificate(run.gain + len(run.picks) * rounding, slopes, limits)
         run.bounds = torch.minimum(run.bounds, certificate.bounds(len(run.bounds)))
 
@@ -107,9 +101,25 @@ def better_greedy(greedy: Callable[[bool], Run], limits: Limits) -> Run:
     return run
 
 
-def best_greedy(pool: Pool, size: int, limits: Limits, clock: Clock) -> GreedyRun:
-    """Greedy with its bound."""
-    return better_greedy(
+def greedy_with_bounds(
+    pool: Pool, size: int, limits: Limits, clock: Clock
+) -> tuple[GreedyRun, Bounds]:
+    run = better_greedy(
         lambda per_cost: run_greedy(pool, size, limits, clock, per_cost=per_cost, bounded=True),
         limits,
     )
+    bounds = Bounds.unknown(size, pool.prior)
+    if run.bounds is not None:
+        bounds.offer(prior_certificate(pool, limits).bounds(size), "prior variance")
+        bounds.offer(run.bounds, "submodularity")
+        bounds.offer(*pool.criterion.ceiling())
+    return run, bounds
+
+
+def in_greedy_order(pool: Pool, picks: list[int]) -> list[int]:
+    """Lemma 3.6: for plain gain, the increments never rise in this order."""
+    if not pool.criterion.incremental:
+        return picks
+    picks = sorted(picks)
+    order = run_greedy(pool.subset(pool.index(picks)), len(picks), Limits(), Clock()).picks
+    return [picks[position] for position in order]

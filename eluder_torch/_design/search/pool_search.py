@@ -6,23 +6,23 @@ import torch
 from torch import Tensor
 
 from ..._domain.limits import Limits
+from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
-from ..bounds.certificate import prior_certificate
+from ..bounds.certificate import Bounds
 from ..bounds.relaxation import BoundAt, Relaxation, Tangent
 from ..problem import PoolProblem
-from ..report import Bounds, continuous_design, in_greedy_order, make_design
+from ..report import continuous_design, make_design
 from ..result import Design
-from .chooser import GreedyRun
 from .enumeration import enumerate_designs, enumeration_work
-from .exchange import Exchange, Trial
-from .greedy import best_greedy, run_greedy
+from .exchange import Draft, Exchange
+from .greedy import greedy_with_bounds, in_greedy_order, run_greedy
 
 _EXCHANGE_EFFORT = 6e10  # operations: a few seconds
 GREEDY_FELL_SHORT = "greedy search placed only", "Lower either, or try maximize_gain."
 
 
 def greedy_on_pool(problem: PoolProblem, clock: Clock) -> Design:
-    run, bounds = _greedy(problem, clock)
+    run, bounds = greedy_with_bounds(problem.pool, problem.size, problem.limits, clock)
     if not clock.timed_out:
         require_full(problem.size, problem.limits, run.picks, *GREEDY_FELL_SHORT)
     return _design(problem, run.picks, bounds, run.rounding, clock, None)
@@ -41,12 +41,12 @@ def maximize_on_pool(
     """If not `whole`, the pool is a part of the user's, which may have designs that it lacks."""
     pool, size, limits = problem.pool, problem.size, problem.limits
     with clock.share(math.inf):  # there is no design to return before greedy ends
-        run, bounds = _greedy(problem, clock)
-    best, tangent = Trial(run.picks, run.gain), None
+        run, bounds = greedy_with_bounds(pool, size, limits, clock)
+    best, tangent = Draft.of(pool, run), None
     exchange = Exchange(pool, size, limits, clock, _EXCHANGE_EFFORT)
     if start is not None:
         own = run_greedy(pool, size, limits, Clock(), start=_check_start(problem, start))
-        best = exchange.best_of(best, exchange.improve(Trial(own.picks, own.gain)))
+        best = exchange.best_of(best, exchange.improve(Draft.of(pool, own)))
 
     enumerated = None
     if size and enumeration_work(len(pool), size, limits) <= 1:
@@ -60,14 +60,14 @@ def maximize_on_pool(
                 f"No {size} candidates are min_spacing={limits.spacing:g} apart{part}. "
                 f"Lower size or min_spacing{'' if whole else ', or raise memory_limit'}."
             )
-        best, ceiling = Trial(enumerated.picks, enumerated.gain), bounds.values.clone()
+        best, ceiling = Draft(enumerated.picks, enumerated.gain), bounds.values.clone()
         # Under a spacing rule a smaller design need not extend to a full one.
         ceiling[-1 if limits.spacing else 0 :] = enumerated.gain + enumerated.error
         bounds.offer(ceiling, "enumeration")
     elif size:
         with clock.share(0.4):
             best = exchange.improve(best)
-    if size and certify:
+    if size and certify and pool.criterion.concave:
         relaxation = Relaxation(pool, limits, best.picks, generator)
         with clock.share(0.6):
             bounds.offer(relaxation.solve(BoundAt(size), clock).bounds(size), "relaxation")
@@ -78,16 +78,6 @@ def maximize_on_pool(
     return _design(problem, in_greedy_order(pool, best.picks), bounds, None, clock, tangent)
 
 
-def _greedy(problem: PoolProblem, clock: Clock) -> tuple[GreedyRun, Bounds]:
-    pool, size, limits = problem.pool, problem.size, problem.limits
-    run, bounds = best_greedy(pool, size, limits, clock), Bounds.unknown(size, pool.prior)
-    if run.bounds is not None:
-        bounds.offer(prior_certificate(pool, limits).bounds(size), "prior variance")
-        bounds.offer(run.bounds, "submodularity")
-        bounds.offer_target_information(pool)
-    return run, bounds
-
-
 def _check_start(problem: PoolProblem, start: Tensor) -> list[int]:
     pool, limits = problem.pool, problem.limits
     start = start.to(problem.allowed.device)
@@ -95,14 +85,8 @@ def _check_start(problem: PoolProblem, start: Tensor) -> list[int]:
     if len(barred):
         raise ValueError(f"start holds candidate {int(barred[0])}, which is not allowed. Drop it.")
     picks = torch.searchsorted(problem.allowed, start)
-    points = pool.points[picks]
-    faults = {
-        f"has more than size={problem.size} entries": len(picks) > problem.size,
-        "repeats a candidate": not limits.repeats and len(picks.unique()) < len(picks),
-        "breaks min_spacing": bool(limits.too_close(points, points).triu(1).any()),
-        "costs more than the budget": limits.cost(picks) > limits.allowance,
-    }
-    for fault in (fault for fault, found in faults.items() if found):
+    too_many = len(picks) > problem.size and f"has more than size={problem.size} entries"
+    if fault := too_many or Tracker(limits, pool.points).fault(picks):
         raise ValueError(f"start {fault}: {start.tolist()}. Pass a design within the limits.")
     return picks.tolist()
 

@@ -1,0 +1,1 @@
+"""What a design is for: one object, in one file, for each criterion."""

@@ -91,12 +91,17 @@ class ExplorationBonus(nn.Module):
     def forward(
         self, features: TensorLike, done: TensorLike | None = None, active: TensorLike | None = None
     ) -> Tensor:
-        """Score and remember one step: features (envs, dim) give bonuses (envs,).
+        """Score one step, then remember it.
 
         Args:
-            features: One row for each environment.
-            done: Where this row is the last of its episode, whether terminated or truncated.
-            active: Where there is a step at all. Other rows get 0 and are not remembered.
+            features: One row for each environment, shape (envs, dim).
+            done: Where a row is the last of its episode, whether terminated or truncated, shape
+                (envs,).
+            active: Where there is a step at all, shape (envs,). Other rows get 0 and are not
+                remembered.
+
+        Returns:
+            The bonuses, shape (envs,).
         """
         rows, ends, counted, dtype = self._steps(features, done, active, rollout=False)
         return self._scaled(self._absorb(rows, ends), counted)[0].to(dtype)
@@ -106,17 +111,40 @@ class ExplorationBonus(nn.Module):
     def rollout(
         self, features: TensorLike, done: TensorLike | None = None, active: TensorLike | None = None
     ) -> Tensor:
-        """The same as one call for each step, but faster: (steps, envs, dim) to (steps, envs)."""
+        """The same as one call for each step, but faster.
+
+        Args:
+            features: The steps in order, shape (steps, envs, dim).
+            done: Where a row is the last of its episode, whether terminated or truncated, shape
+                (steps, envs).
+            active: Where there is a step at all, shape (steps, envs). Other rows get 0 and are not
+                remembered.
+
+        Returns:
+            The bonuses, shape (steps, envs).
+
+        Examples:
+            >>> bonus = et.ExplorationBonus(1, noise=1.0, form="elliptical")
+            >>> found = bonus.rollout(torch.ones(3, 1, 1), done=[[False], [True], [False]])
+            >>> found.flatten().round(decimals=4).tolist()
+            [1.0, 0.5, 1.0]
+        """
         rows, ends, counted, dtype = self._steps(features, done, active, rollout=True)
         return self._scaled(self._absorb(rows, ends), counted).to(dtype)
 
     @eager
     @detached
     def score(self, features: TensorLike) -> Tensor:
-        """The bonuses (..., envs) of features (..., envs, dim), each as if it came next.
+        """Score each row as if it came next. Nothing is remembered.
 
-        Nothing is remembered. With a shared memory the shape is any (..., dim), so a replay
-        buffer's samples can be scored afresh. Normalisation uses the mean so far, if there is one.
+        Normalisation uses the mean so far, if there is one.
+
+        Args:
+            features: Shape (..., envs, dim). With a shared memory any (..., dim) will do, so a
+                replay buffer's samples can be scored afresh.
+
+        Returns:
+            The bonuses, in the shape of `features` without its last dimension.
         """
         x = as_tensor(features, "features")
         tail = (self.dim,) if self.memory == "shared" else (self.envs, self.dim)
@@ -133,7 +161,12 @@ class ExplorationBonus(nn.Module):
 
     @detached
     def reset(self, which: TensorLike | None = None) -> None:
-        """Empty every history, or those where the mask (envs,) holds. The running mean stays."""
+        """Empty histories. The running mean stays.
+
+        Args:
+            which: A mask of the environments, shape (envs,); by default, all. A shared memory takes
+                none.
+        """
         if which is not None and self.memory == "shared":
             raise ValueError(
                 f"which is {reprlib.repr(which)}, but a shared memory has one history for all the "
@@ -149,8 +182,14 @@ class ExplorationBonus(nn.Module):
     ) -> None:
         """Replace the histories by those of a rollout, as encoded by a changed encoder.
 
-        The running mean stays. The arguments are those of `rollout`; with a shared memory,
-        features of shape (n, dim) will do too.
+        The running mean stays.
+
+        Args:
+            features: The steps in order, shape (steps, envs, dim). With a shared memory and no
+                masks, (n, dim) will do too.
+            done: Where a row is the last of its episode, whether terminated or truncated, shape
+                (steps, envs).
+            active: Where there is a step at all, shape (steps, envs). Other rows are left out.
         """
         x = as_tensor(features, "features")
         loose = self.memory == "shared" and x.ndim == 2 and x.shape[1] == self.dim

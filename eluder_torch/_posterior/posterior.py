@@ -24,6 +24,9 @@ from .history import History
 class Posterior:
     """A zero-mean Gaussian-process posterior that grows one point, or one block, at a time.
 
+    After points X, the covariance is k(x, x′) − k(x, X)·(K + noise·I)⁻¹·k(X, x′), and the mean for
+    targets y is k(x, X)·(K + noise·I)⁻¹·y.
+
     It holds a factor of K + noise·I and no targets: pass those to `mean` and `sample`. Kernels use
     an n×n factor, and up to 1,024 explicit features a d×d one. If the kernel's parameters change,
     the next call refactorises. Results carry no gradient; `information_gain` is differentiable.
@@ -62,43 +65,86 @@ class Posterior:
 
     @property
     def points(self) -> Tensor:
-        """The points added so far, in order, in float64."""
+        """The points added so far, in order and in float64, shape (n, d)."""
         return torch.cat([self._history.pool[:0], *(points for points, _ in self._history.blocks)])
 
     @property
     @detached
     def gain(self) -> float:
-        """The information gain of the points added so far."""
+        """The information gain of the points added so far, log det(I + K/noise)."""
         return self._history.gain if self._history.blocks else 0.0
 
     @detached
     def add(self, x: TensorLike, noise: TensorLike | None = None) -> Tensor:
-        """Observe points (n, d), and return their increments of the gain."""
+        """Observe points. If it raises an error, the posterior is as it was.
+
+        Args:
+            x: The points, shape (n, d).
+            noise: The points' noise variance, one number or one for each; by default, the
+                posterior's.
+
+        Returns:
+            The increments of the gain: log(1 + variance/noise) of each point, given all before it,
+            shape (n,).
+        """
         points, dtype = self._points(x)
         return self._observe(points, noise, None).to(dtype)
 
     @detached
     def add_candidates(self, indices: TensorLike, noise: TensorLike | None = None) -> Tensor:
-        """`add` for rows of `candidates`, which is cheaper than passing them as points."""
+        """`add` for rows of `candidates`, which is cheaper than passing them as points.
+
+        Args:
+            indices: Row numbers, shape (n,). They may repeat.
+            noise: The points' noise variance, one number or one for each; by default, the
+                posterior's.
+
+        Returns:
+            The increments of the gain: log(1 + variance/noise) of each point, given all before it,
+            shape (n,).
+        """
         pool, dtype = self._points(None)
         chosen = as_indices(indices, "indices", len(pool)).to(pool.device)
         return self._observe(pool[chosen], noise, chosen).to(dtype)
 
     @detached
     def variance(self, x: TensorLike | None = None) -> Tensor:
-        """The variance of the function's value at each point, without the noise."""
+        """The variance of the function's value at each point, without the noise.
+
+        Args:
+            x: Points, shape (m, d); by default, the candidates.
+
+        Returns:
+            The variances, shape (m,).
+        """
         variance, dtype = self._variance(x)
         return variance.to(dtype, copy=True)
 
     @detached
     def score(self, x: TensorLike | None = None, noise: TensorLike | None = None) -> Tensor:
-        """What each point would add to the gain if it came next. Nothing is remembered."""
+        """What each point would add to the gain if it came next. Nothing is remembered.
+
+        Args:
+            x: Points, shape (m, d); by default, the candidates.
+            noise: The points' noise variance, one number or one for each; by default, the
+                posterior's.
+
+        Returns:
+            log(1 + variance/noise), shape (m,).
+        """
         variance, dtype = self._variance(x)
         return (variance / self._noise_of(variance[:, None], noise)).log1p().to(dtype)
 
     @detached
     def covariance(self, x: TensorLike | None = None) -> Tensor:
-        """The joint covariance (m, m) of the function's values."""
+        """The joint covariance of the function's values, without the noise.
+
+        Args:
+            x: Points, shape (m, d); by default, the candidates.
+
+        Returns:
+            The matrix, shape (m, m).
+        """
         points, dtype = self._points(x)
         what = f"A joint covariance of {len(points):,} points"
         require_memory(4 * len(points) ** 2, points.device, what, "Pass fewer points as x.")
@@ -106,7 +152,21 @@ class Posterior:
 
     @detached
     def mean(self, y: TensorLike, x: TensorLike | None = None) -> Tensor:
-        """The mean, given one target (n,) or k targets (n, k) for each point added."""
+        """The mean of the function, given what was measured at the points added.
+
+        Args:
+            y: One target (n,), or k targets (n, k), for each point added, in order.
+            x: Points, shape (m, d); by default, the candidates.
+
+        Returns:
+            k(x, X)·(K + noise·I)⁻¹·y, shape (m,) or (m, k).
+
+        Examples:
+            >>> posterior = et.Posterior(noise=1.0)
+            >>> _ = posterior.add([[1.0]])
+            >>> round(posterior.mean([3.0], [[2.0]]).item(), 4)  # the slope is 3/(1 + 1)
+            3.0
+        """
         mean, dtype = self._mean(y, x)
         return mean.to(dtype)
 
@@ -119,7 +179,17 @@ class Posterior:
         count: int = 1,
         generator: torch.Generator,
     ) -> Tensor:
-        """`count` joint draws of the function's values, stacked along a new first dimension."""
+        """Draw the function's values jointly at several points, without the noise.
+
+        Args:
+            y: One target (n,), or k targets (n, k), for each point added, in order.
+            x: Points, shape (m, d); by default, the candidates.
+            count: How many draws.
+            generator: The source of chance. The global one is left alone.
+
+        Returns:
+            The draws, shape (count, m) or (count, m, k).
+        """
         count = as_count(count, "count")
         mean, dtype = self._mean(y, x)
         root = self._history.factor().root(self._points(x)[0])

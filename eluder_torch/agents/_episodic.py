@@ -19,6 +19,21 @@ class Transitions(NamedTuple):
 
     A member of a discrete space is its index from 0, and one of a Box is a flat float64 vector.
     Nothing follows a `terminated` step. A step that was only truncated is like any other.
+
+    Attributes:
+        states: Where each step began, shape (n,) if discrete and otherwise (n, d).
+        actions: What was done, shape (n,) if discrete and otherwise (n, k).
+        rewards: What it paid, shape (n,).
+        next_states: Where it led, in the shape of `states`.
+        terminated: Whether the episode ended there, shape (n,).
+
+    Examples:
+        >>> import numpy as np
+        >>> step = et.agents.Transitions(*map(np.array, ([0], [1], [0.5], [1], [False])))
+        >>> model = et.agents.TabularModel(et.envs.RiverSwim())
+        >>> model.update(step)
+        >>> round(model.metrics()["information_gain"], 4)  # log 2
+        0.6931
     """
 
     states: Array

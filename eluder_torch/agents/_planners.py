@@ -26,7 +26,23 @@ def _wrong_system(planner: object, system: Any, wanted: str) -> TypeError:
 
 
 class DynamicProgramming(Planner):
-    """Exact backward induction on a pair (transitions, rewards), as `et.envs.TabularMDP` takes."""
+    """Exact backward induction: Q(s, a) = r(s, a) + Σ P(s′ | s, a)·max Q_next(s′, ·).
+
+    The system is a pair of transitions (states, actions, states) and mean rewards (states,
+    actions), as `et.envs.TabularMDP` takes. Ties go to the lowest action.
+
+    Args:
+        env: An environment with discrete spaces.
+        horizon: The length of an episode; by default, the environment's limit.
+
+    Examples:
+        >>> import numpy as np
+        >>> moves, pay = [[[1.0], [1.0]]], [[0.0, 1.0]]
+        >>> planner = et.agents.DynamicProgramming(et.envs.TabularMDP(moves, pay, horizon=3))
+        >>> policy = planner.plan((moves, pay), np.random.default_rng(0))
+        >>> policy(0, np.array([0])).tolist()
+        [1]
+    """
 
     def __init__(self, env: Env, *, horizon: int | None = None) -> None:
         super().__init__(env, horizon=horizon)
@@ -41,9 +57,22 @@ class DynamicProgramming(Planner):
 
 
 class Riccati(Planner):
-    """Linear feedback for a system with `.dynamics` and `.cost`, as `et.envs.BoundedLQR` takes.
+    """Linear feedback for s′ = dynamics·x and the reward −xᵀ·cost·x, where x is (s, a).
 
-    It is exact while no bound on the states or the actions is reached. Actions are clipped.
+    The system has `.dynamics` (d, d + k) and `.cost` (d + k, d + k), as `et.envs.BoundedLQR` takes.
+    The plan is exact while no bound on the states or the actions is reached. Actions are clipped.
+
+    Args:
+        env: An environment with Box spaces.
+        horizon: The length of an episode; by default, the environment's limit.
+
+    Examples:
+        >>> import types, numpy as np
+        >>> system = types.SimpleNamespace(dynamics=[[1.0, 1.0]], cost=np.eye(2))
+        >>> planner = et.agents.Riccati(et.envs.BoundedLQR(1), horizon=2)
+        >>> policy = planner.plan(system, np.random.default_rng(0))
+        >>> policy(0, np.array([[1.0]])).round(4).tolist()  # the least a² + (1 + a)²
+        [[-0.5]]
     """
 
     def __init__(self, env: Env, *, horizon: int | None = None) -> None:
@@ -65,10 +94,20 @@ class CrossEntropy(Planner):
     returns the next states, the rewards (n,), and the chances (n,) that the episode goes on.
 
     Args:
-        env: As for `Planner`, as is `horizon`.
-        lookahead: The length of a sequence.
-        samples: How many are tried in a round. The best tenth shape the next.
-        rounds: How many rounds.
+        env: An environment with Box observations, and discrete or bounded actions.
+        horizon: The length of an episode; by default, the environment's limit.
+        lookahead: How many steps each tried sequence of actions has.
+        samples: How many sequences are tried in a round. The best tenth shape the next.
+        rounds: How many rounds the search takes at each step.
+
+    Examples:
+        >>> import numpy as np
+        >>> def system(states, actions):
+        ...     return states, -(actions[:, 0] - 0.5).square(), torch.ones(len(states))
+        >>> planner = et.agents.CrossEntropy(et.envs.BoundedLQR(1), lookahead=1)
+        >>> policy = planner.plan(system, np.random.default_rng(0))
+        >>> policy(0, np.zeros((1, 1))).round(1).tolist()
+        [[0.5]]
     """
 
     def __init__(

@@ -20,8 +20,7 @@ from ._planners import CrossEntropy, DynamicProgramming, Riccati
 class PSRL(EpisodicAgent):
     """Osband's Algorithm 1: draw one environment from the posterior, and follow its best policy.
 
-    `tabular`, `finite`, `lqr`, `glm` and `gp` build the usual pairs. Their `horizon` is the
-    planner's, and their other arguments are the model's or the planner's of the same name.
+    `tabular`, `finite`, `lqr`, `glm` and `gp` build the usual pairs.
 
     Args:
         model: The posterior, which is updated after each episode.
@@ -61,7 +60,20 @@ class PSRL(EpisodicAgent):
         reward_scale: float = 1.0,
         reward_noise: float | None = None,
     ) -> "PSRL":
-        """`TabularModel` with `DynamicProgramming`: both are exact."""
+        """`TabularModel` with `DynamicProgramming`: both are exact.
+
+        Args:
+            env: An environment with discrete spaces.
+            seed: Seeds the agent's own generator.
+            horizon: The length of an episode; by default, the environment's limit.
+            concentration: The Dirichlet's total mass, spread evenly over the outcomes.
+            reward_scale: The prior spread of a mean reward around 0.
+            reward_noise: The variance of the rewards' noise, if it is known. By default it is
+                learned.
+
+        Returns:
+            An agent that has seen nothing yet.
+        """
         model = TabularModel(
             env, concentration=concentration, reward_scale=reward_scale, reward_noise=reward_noise
         )
@@ -78,7 +90,20 @@ class PSRL(EpisodicAgent):
         horizon: int | None = None,
         seed: int = 0,
     ) -> "PSRL":
-        """`FiniteModel` with `DynamicProgramming`: both are exact."""
+        """`FiniteModel` with `DynamicProgramming`: both are exact.
+
+        Args:
+            env: An environment with discrete spaces.
+            transitions: Candidates, shape (M, states, actions, states). What a row lacks of 1 is
+                the chance that the episode terminates.
+            rewards: Candidates for the mean rewards, shape (L, states, actions).
+            reward_noise: The variance of the rewards' Gaussian noise.
+            horizon: The length of an episode; by default, the environment's limit.
+            seed: Seeds the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
+        """
         model = FiniteModel(env, transitions, rewards, reward_noise=reward_noise)
         return cls(model, DynamicProgramming(env, horizon=horizon), seed=seed)
 
@@ -94,7 +119,21 @@ class PSRL(EpisodicAgent):
         state_bound: float | None = None,
         seed: int = 0,
     ) -> "PSRL":
-        """`LinearQuadraticModel` with `Riccati`."""
+        """`LinearQuadraticModel` with `Riccati`.
+
+        Args:
+            env: An environment with Box spaces, whose episodes never terminate.
+            horizon: The length of an episode; by default, the environment's limit.
+            noise: The variance of the noise on each coordinate of the state.
+            reward_noise: The variance of the noise on the rewards.
+            prior_scale: The prior spread of the entries of the dynamics and of the cost around 0.
+            state_bound: The radius of the ball onto which states are projected; by default, the
+                environment's, if it declares one.
+            seed: Seeds the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
+        """
         model = LinearQuadraticModel(
             env,
             noise=noise,
@@ -119,7 +158,23 @@ class PSRL(EpisodicAgent):
         rounds: int = 3,
         seed: int = 0,
     ) -> "PSRL":
-        """`GeneralizedLinearModel` with `CrossEntropy`."""
+        """`GeneralizedLinearModel` with `CrossEntropy`.
+
+        Args:
+            env: An environment with Box spaces and bounded actions, whose episodes never terminate.
+            horizon: The length of an episode; by default, the environment's limit.
+            link: An increasing, differentiable torch function of each coordinate; tanh by default.
+            noise: The variance of the noise on each coordinate of the state.
+            reward_noise: The variance of the noise on the rewards.
+            prior_scale: The prior spread of the entries of the dynamics and of the cost around 0.
+            lookahead: How many steps each tried sequence of actions has.
+            samples: How many sequences are tried in a round. The best tenth shape the next.
+            rounds: How many rounds the search takes at each step.
+            seed: Seeds the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
+        """
         model = GeneralizedLinearModel(
             env, link=link, noise=noise, reward_noise=reward_noise, prior_scale=prior_scale
         )
@@ -142,7 +197,24 @@ class PSRL(EpisodicAgent):
         rounds: int = 2,
         seed: int = 0,
     ) -> "PSRL":
-        """`GaussianProcessModel` with `CrossEntropy`."""
+        """`GaussianProcessModel` with `CrossEntropy`.
+
+        Args:
+            env: An environment with Box observations, and discrete or bounded actions.
+            horizon: The length of an episode; by default, the environment's limit.
+            kernel: An RBF or Matérn kernel on the rows (state, action), whose smoothness and
+                lengthscales are kept. By default one is fitted.
+            feature_count: How many random Fourier features approximate it.
+            noise_share: The noise variance as a share of each output's prior variance, if it is
+                known.
+            lookahead: How many steps each tried sequence of actions has.
+            samples: How many sequences are tried in a round. The best tenth shape the next.
+            rounds: How many rounds the search takes at each step.
+            seed: Seeds the features and the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
+        """
         model = GaussianProcessModel(
             env, kernel=kernel, feature_count=feature_count, noise_share=noise_share, seed=seed
         )

@@ -48,6 +48,14 @@ def guess(
         nu: The Matérn smoothness 0.5, 1.5 or 2.5, or `math.inf` for RBF.
         categorical: Columns of unordered levels, which get a `Categorical` factor each.
         outputscale: The prior variance.
+
+    Returns:
+        The `kernel` and the `noise`, with a `source` that says how they were chosen.
+
+    Examples:
+        >>> guessed = et.kernels.guess([[0.0], [4.0]])
+        >>> round(guessed.kernel.base_kernel.lengthscale.item(), 4), guessed.noise
+        (2.0, 0.01)
     """
     points = as_points(x, "x", batched=False).double()
     levels = as_indices(categorical, "categorical", points.shape[1]).tolist()
@@ -113,6 +121,9 @@ def fit(
 ) -> KernelAndNoise:
     """Fit a kernel's hyperparameters, a constant mean and the noise by marginal likelihood.
 
+    It maximises log N(y; mean, K + noise·I) by a local search from four starts, so the result is an
+    estimate, and need not be the global maximum.
+
     Args:
         x: Where the measurements were taken, shape (n, d).
         y: The measurements, shape (n,).
@@ -121,6 +132,10 @@ def fit(
         noise: Known noise variances, one number or one a point. By default it is fitted.
         max_points: A larger data set is fitted on a random subset of this size.
         seed: Seeds that subset.
+
+    Returns:
+        The fitted `kernel`, `noise` and `mean`, and their `log_likelihood` without the priors.
+        With known noise variances, `noise` is their mean.
 
     Examples:
         >>> x = torch.linspace(0, 6, 40)

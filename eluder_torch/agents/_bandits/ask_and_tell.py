@@ -112,25 +112,28 @@ class AskAndTell(StoredAgent):
 
     @property
     def pending(self) -> Tensor:
-        """The points that were asked for, and not yet told or cancelled."""
+        """The points that were asked for, and not yet told or cancelled, shape (n, d)."""
         return self._plain(self._pending)
 
     @property
     @detached
     def gain(self) -> float:
-        """The information gain of all that was told."""
+        """The information gain of all that was told, log det(I + K/noise)."""
         return self._evidence.gain
 
     @detached
     def ask(
         self, count: int = 1, *, context: TensorLike | None = None, arms: TensorLike | None = None
     ) -> Tensor:
-        """Propose `count` points, shape (count, d). They are pending until told or cancelled.
+        """Propose points to measure. They are pending until told or cancelled.
 
         Args:
             count: How many.
             context: This round's, shape (context_dim,).
             arms: Points (m, d) to choose from this time, in place of the domain.
+
+        Returns:
+            The points, shape (count, d).
         """
         count, offer = as_count(count, "count"), self._offer(context, arms)
         chosen = self._choose(count, offer) if count else self._pending[:0]
@@ -139,9 +142,12 @@ class AskAndTell(StoredAgent):
 
     @detached
     def tell(self, x: TensorLike, y: TensorLike, *, context: TensorLike | None = None) -> None:
-        """Record values (n,) measured at any points (n, d), in any order.
+        """Record values measured at any points, in any order.
 
-        `context` has shape (context_dim,), or (n, context_dim) if it differs by point.
+        Args:
+            x: The points, shape (n, d). They need not have been asked for.
+            y: The values, shape (n,).
+            context: The context, shape (context_dim,), or one row for each point.
         """
         rows = self._rows(x, "x", context)
         values = as_tensor(y, "y").to(rows)
@@ -161,7 +167,12 @@ class AskAndTell(StoredAgent):
 
     @detached
     def cancel(self, x: TensorLike | None = None, *, context: TensorLike | None = None) -> None:
-        """Forget pending points whose values will never come; by default, all of them."""
+        """Forget pending points whose values will never come.
+
+        Args:
+            x: The points, shape (n, d); by default, all that are pending.
+            context: The context, shape (context_dim,), or one row for each point.
+        """
         if x is None:
             self._pending = self._pending[:0]
             return
@@ -174,7 +185,15 @@ class AskAndTell(StoredAgent):
     def predict(
         self, x: TensorLike | None = None, *, context: TensorLike | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The posterior mean and deviation at points (m, d); by default, at a finite domain's."""
+        """What the values told so far say about the function. Pending points do not count.
+
+        Args:
+            x: Points, shape (m, d); by default, a finite domain's.
+            context: The context, shape (context_dim,), or one row for each point.
+
+        Returns:
+            The posterior mean and deviation, without the noise, each of shape (m,).
+        """
         if x is None and self._arms is None:
             raise ValueError("The domain is a continuous box. Pass points as x.")
         rows = self._rows(self._arms if x is None else x, "x", context)  # type: ignore[arg-type]
@@ -184,7 +203,14 @@ class AskAndTell(StoredAgent):
 
     @detached
     def best(self, *, context: TensorLike | None = None) -> Tensor:
-        """Of the points told so far, the one with the highest posterior mean. Shape (d,)."""
+        """Of the points told so far, the one with the highest posterior mean.
+
+        Args:
+            context: The context in which they are compared, shape (context_dim,).
+
+        Returns:
+            The point, shape (d,).
+        """
         if len(self) == 0:
             raise ValueError("Nothing has been told yet, so no point is best. Call tell first.")
         rows = self._rows(self._evidence.points[:, : self._like.shape[1]], "x", context)
@@ -266,7 +292,13 @@ class AskAndTell(StoredAgent):
         return f"{self._NAME} ({self._schedule})"
 
     def state_dict(self) -> dict[str, Any]:
-        """It holds a refitted kernel's parameters. A kernel that you train is yours to save."""
+        """Save the measurements, the pending points, the generator and a refitted kernel.
+
+        A kernel that you train is yours to save.
+
+        Returns:
+            Tensors and plain values, which `torch.load` opens with `weights_only=True`.
+        """
         kernel = None if self.kernel is self._given_kernel else self.kernel
         arms = -1 if self._arms is None else len(self._arms)
         fitted = None if kernel is None else copy.deepcopy(dict(kernel.state_dict()))

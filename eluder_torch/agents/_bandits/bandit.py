@@ -53,7 +53,14 @@ class Bandit(AskAndTell):
 
     @detached
     def act(self, observation: Any) -> Any:
-        """A row's index if the actions are discrete, and otherwise a point. Nothing is pending."""
+        """Choose as `ask` does, but leave nothing pending.
+
+        Args:
+            observation: The context. It is ignored if `context_dim` is 0.
+
+        Returns:
+            An arm's index if the actions are discrete, and otherwise a point, shape (d,).
+        """
         offer = self._offer(self._context_of(observation), None)
         self._before_act = self._rng.bit_generator.state, self._width
         row, factor = self._choose(1, offer), self._evidence.factor()

@@ -19,13 +19,25 @@ _BOX_SAMPLE, _NEAR_BEST = 384, 128
 class GPThompson(Bandit):
     """Choose the maximum of a draw from the posterior, with a new draw for each point asked for.
 
-    The draw is exact and joint over the arms. On a box it is over about 500 new points a round,
-    some of them near the best so far.
+    It maximises mean + √β·(draw − mean). The draw is exact and joint over the arms. On a box it is
+    over about 500 new points a round, some of them near the best so far.
 
     Args:
-        domain: As for `GPUCB`, as are all the others but `beta`.
-        beta: The draw's deviation is multiplied by √β, so 1 is the posterior itself. "igp" is the
-            frequentist form: `GPUCB`'s, with δ/2.
+        domain: Arms (N, d), or an `et.Box`.
+        kernel: A GPyTorch kernel on rows (arm, context). None is their inner product. If you train
+            it, the agent notices.
+        noise: The noise variance.
+        beta: A number, where 1 is the posterior itself; or "igp" for the frequentist form,
+            (norm_bound + noise_std·√((gain + 2·log(2/δ))/noise))².
+        delta: For "igp": δ, the chance that its guarantee fails.
+        norm_bound: For "igp": a bound on the function's RKHS norm.
+        noise_std: For "igp": the noise is this sub-Gaussian. By default, √noise.
+        confidence_scale: Multiplies √β. Any value below 1 gives up the guarantee.
+        context_dim: How many columns of context follow the arm's. In an environment they are the
+            observation, which 0 ignores.
+        prior_mean: The GP's constant mean.
+        refit_every: Fit a copy of the kernel, and the mean, after each this many values.
+        seed: Seeds the agent's own generator.
 
     Examples:
         >>> env = et.envs.GPBandit(50)

@@ -41,6 +41,13 @@ class GaussianProcessModel(Model):
         feature_count: How many Fourier features.
         noise_share: The noise variance as a share of each output's prior variance, if it is known.
         seed: Decides the features.
+
+    Examples:
+        >>> import numpy as np
+        >>> model = et.agents.GaussianProcessModel(et.envs.BoundedLQR(1), feature_count=16)
+        >>> step, ones = model.sample(np.random.default_rng(0)), torch.ones(5, 1).double()
+        >>> [tuple(part.shape) for part in step(ones, ones)]  # states, rewards, chances of going on
+        [(5, 1), (5,), (5,)]
     """
 
     _STORED = {"data": Growing("_data")} | {

@@ -88,6 +88,13 @@ class LinearQuadraticModel(_QuadraticCostModel):
         prior_scale: The prior spread of the entries of B and A around 0.
         state_bound: The radius of the ball onto which states are projected. By default the
             environment's `state_bound`, if it declares one and no wrapper may have changed it.
+
+    Examples:
+        >>> import numpy as np
+        >>> model = et.agents.LinearQuadraticModel(et.envs.BoundedLQR(1))
+        >>> system = model.sample(np.random.default_rng(0))
+        >>> tuple(system.dynamics.shape), tuple(system.cost.shape)
+        ((1, 2), (2, 2))
     """
 
     _STORED: ClassVar = {"moves": "_moves", "cost": "_cost", "width": "_width"}
@@ -151,12 +158,23 @@ class LinearQuadraticModel(_QuadraticCostModel):
 class GeneralizedLinearModel(_QuadraticCostModel):
     """s′ = link(B·(s, a)) plus noise, with the reward of `LinearQuadraticModel`.
 
-    The posterior of B is approximate: a Gaussian at its mode, with the Gauss–Newton curvature
-    there (Laplace's method). A sample suits `CrossEntropy`.
+    The posterior of B is approximate: a Gaussian at its mode, with the Gauss–Newton curvature there
+    (Laplace's method). A sample suits `CrossEntropy`.
 
     Args:
-        env: As for `LinearQuadraticModel`, as are `noise`, `reward_noise` and `prior_scale`.
+        env: An environment with Box spaces, whose episodes never terminate.
         link: An increasing, differentiable torch function of each coordinate; tanh by default.
+        noise: The variance of the noise on each coordinate of the state.
+        reward_noise: The variance of the noise on the rewards.
+        prior_scale: The prior spread of the entries of the dynamics and of the cost around 0.
+
+    Examples:
+        >>> import numpy as np
+        >>> model = et.agents.GeneralizedLinearModel(et.envs.GeneralizedLinearSystem(1))
+        >>> step, ones = model.sample(np.random.default_rng(0)), torch.ones(5, 1).double()
+        >>> states, rewards, goes_on = step(ones, ones)
+        >>> bool(states.abs().max() < 1), bool(rewards.max() < 0)
+        (True, True)
     """
 
     _STORED = {"data": Growing("_data")} | {key: f"_{key}" for key in ("mode", "cost", "width")}

@@ -21,6 +21,18 @@ class Model(Stored, ABC):
 
     Args:
         env: Only its spaces are kept.
+
+    Examples:
+        >>> class Known(et.agents.Model):
+        ...     def update(self, steps):
+        ...         pass
+        ...
+        ...     def sample(self, rng):
+        ...         return [[[1.0], [1.0]]], [[0.0, 1.0]]
+        >>> env = et.envs.TabularMDP([[[1.0], [1.0]]], [[0.0, 1.0]], horizon=3)
+        >>> agent = et.agents.PSRL(Known(env), et.agents.DynamicProgramming(env))
+        >>> et.run(agent, env, episodes=1).regret.tolist()
+        [0.0]
     """
 
     def __init__(self, env: Env) -> None:
@@ -28,14 +40,29 @@ class Model(Stored, ABC):
 
     @abstractmethod
     def update(self, steps: Transitions) -> None:
-        """Condition on an episode's steps."""
+        """Condition on an episode.
+
+        Args:
+            steps: Its steps, in order.
+        """
 
     @abstractmethod
     def sample(self, rng: np.random.Generator) -> Any:
-        """Draw one environment, in the form that the planner takes, and change nothing else."""
+        """Draw one environment from the posterior, and change nothing else.
+
+        Args:
+            rng: The agent's generator, which must be the only source of chance.
+
+        Returns:
+            The environment, in the form that the planner takes.
+        """
 
     def metrics(self) -> dict[str, float]:
-        """Numbers to record after each episode."""
+        """Say what to record after each episode.
+
+        Returns:
+            Numbers by name, which become columns of `Run.metrics`.
+        """
         return {}
 
 
@@ -44,7 +71,17 @@ class Planner(ABC):
 
     Args:
         env: Only its spaces and its time limit are kept.
-        horizon: The length of an episode; by default, that limit.
+        horizon: The length of an episode; by default, that limit. It is kept as `self.horizon`.
+
+    Examples:
+        >>> class Myopic(et.agents.Planner):
+        ...     def plan(self, system, rng):
+        ...         transitions, rewards = system
+        ...         return lambda step, states: rewards[states].argmax(1)
+        >>> env = et.envs.RiverSwim()
+        >>> agent = et.agents.PSRL(et.agents.TabularModel(env), Myopic(env))
+        >>> et.run(agent, env, episodes=2).regret_kind
+        'exact'
     """
 
     def __init__(self, env: Env, *, horizon: int | None = None) -> None:
@@ -52,4 +89,16 @@ class Planner(ABC):
 
     @abstractmethod
     def plan(self, system: Any, rng: np.random.Generator) -> Policy:
-        """A function from (step, states) to actions, with one row each as in `Transitions`."""
+        """Find the policy for one episode.
+
+        Make every random choice here, and none in the policy: environments compute the regret by
+        calling it on other states too.
+
+        Args:
+            system: What the model's `sample` returned.
+            rng: The agent's generator, which must be the only source of chance.
+
+        Returns:
+            A function from the step, counted from 0, and an array of states to an array of actions,
+            with one row each as in `Transitions`.
+        """

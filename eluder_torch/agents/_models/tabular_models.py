@@ -41,6 +41,12 @@ class TabularModel(CountingModel):
         concentration: The Dirichlet's total mass, spread evenly over the outcomes.
         reward_scale: The prior spread of a mean reward around 0.
         reward_noise: The variance of the rewards' noise, if it is known. By default it is learned.
+
+    Examples:
+        >>> import numpy as np
+        >>> model = et.agents.TabularModel(et.envs.RiverSwim(6))
+        >>> [part.shape for part in model.sample(np.random.default_rng(0))]
+        [(6, 2, 6), (6, 2)]
     """
 
     def __init__(
@@ -116,6 +122,14 @@ class FiniteModel(CountingModel):
         transitions: Candidates, shape (M, states, actions, states).
         rewards: Candidates for the mean rewards, shape (L, states, actions).
         reward_noise: The variance of the rewards' Gaussian noise.
+
+    Examples:
+        >>> moves, pay = [[[[1.0], [1.0]]]], [[[0.0, 1.0]], [[1.0, 0.0]]]  # which action pays?
+        >>> env = et.envs.TabularMDP(moves[0], pay[0], horizon=3)
+        >>> model = et.agents.FiniteModel(env, moves, pay, reward_noise=0.01)
+        >>> agent = et.agents.PSRL(model, et.agents.DynamicProgramming(env))
+        >>> et.run(agent, env, episodes=2).regret[-1].item()
+        0.0
     """
 
     def __init__(

@@ -14,16 +14,11 @@ from .confidence_sets import ContinuousOptimism, FiniteOptimism, Optimism, Tabul
 
 
 class UCRLEluder(EpisodicAgent):
-    """Osband's Algorithm 2: follow the best policy of the most hopeful plausible environment.
+    """Osband's Algorithm 2: follow the best policy of the most rewarding plausible environment.
 
-    Build one with `finite` (exact), `tabular` (a relaxation), `linear` or `gp` (heuristics). All
-    take these arguments:
-
-    - `delta`: the chance that the confidence sets ever miss the truth, at scale 1.
-    - `confidence_scale`: multiplies the sets' radii. 1 is the theory, which explores for a very
-      long time; any other value gives up its guarantee.
-    - `horizon`: the length of an episode; by default, the environment's limit.
-    - `seed`: seeds the agent's own generator.
+    An environment is plausible if its rewards and its transitions are each within √β of the
+    least-squares fit, in the norm of the steps seen so far. Build one with `finite` (exact),
+    `tabular` (a relaxation), `linear` or `gp` (heuristics).
 
     Examples:
         >>> et.agents.UCRLEluder.tabular(et.envs.RiverSwim(), confidence_scale=0.01)
@@ -53,8 +48,20 @@ class UCRLEluder(EpisodicAgent):
     ) -> "UCRLEluder":
         """The paper's algorithm exactly, by trying each pair of candidates in the two sets.
 
-        `transitions` and `rewards` are as for `FiniteModel`. `reward_noise` is σ² for
-        σ-sub-Gaussian noise.
+        Args:
+            env: An environment with discrete spaces.
+            transitions: Candidates, shape (M, states, actions, states). What a row lacks of 1 is
+                the chance that the episode terminates.
+            rewards: Candidates for the mean rewards, shape (L, states, actions).
+            reward_noise: σ², where the rewards' noise is σ-sub-Gaussian.
+            delta: δ, the chance that the confidence sets ever miss the truth, at scale 1.
+            confidence_scale: Multiplies the sets' radii. 1 is the theory, which explores for a very
+                long time; less gives up its guarantee.
+            horizon: The length of an episode; by default, the environment's limit.
+            seed: Seeds the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
         """
         sets = FiniteOptimism(
             env, transitions, rewards, reward_noise, horizon, delta, confidence_scale
@@ -75,8 +82,19 @@ class UCRLEluder(EpisodicAgent):
     ) -> "UCRLEluder":
         """Extended value iteration. Each pair gets the whole of β, which holds the paper's set.
 
-        `reward_range` bounds the mean rewards. `reward_noise` is σ² for σ-sub-Gaussian noise; by
-        default, that of rewards which stay within the range.
+        Args:
+            env: An environment with discrete spaces.
+            reward_range: The least and the greatest mean reward.
+            reward_noise: σ², where the rewards' noise is σ-sub-Gaussian. By default, that of
+                rewards which stay within the range.
+            delta: δ, the chance that the confidence sets ever miss the truth, at scale 1.
+            confidence_scale: Multiplies the sets' radii. 1 is the theory, which explores for a very
+                long time; less gives up its guarantee.
+            horizon: The length of an episode; by default, the environment's limit.
+            seed: Seeds the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
         """
         sets = TabularOptimism(env, reward_range, reward_noise, horizon, delta, confidence_scale)
         return cls(sets, seed)
@@ -101,7 +119,26 @@ class UCRLEluder(EpisodicAgent):
     ) -> "UCRLEluder":
         """`CrossEntropy` also chooses where in `LinearQuadraticModel`'s bands each step lands.
 
-        `norm_bound` bounds the norm of each output's weights, in units of the prior's spread.
+        Args:
+            env: An environment with Box spaces and bounded actions, whose episodes never terminate.
+            noise: The variance of the noise on each coordinate of the state.
+            reward_noise: The variance of the noise on the rewards.
+            prior_scale: The prior spread of the entries of the dynamics and of the cost around 0.
+            state_bound: The radius of the ball onto which states are projected; by default, the
+                environment's, if it declares one.
+            norm_bound: A bound on the norm of each output's weights, in units of the prior's
+                spread.
+            delta: δ, the chance that the confidence sets ever miss the truth, at scale 1.
+            confidence_scale: Multiplies the sets' radii. 1 is the theory, which explores for a very
+                long time; less gives up its guarantee.
+            horizon: The length of an episode; by default, the environment's limit.
+            lookahead: How many steps each tried sequence of actions has.
+            samples: How many sequences are tried in a round. The best tenth shape the next.
+            rounds: How many rounds the search takes at each step.
+            seed: Seeds the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
         """
         model = LinearQuadraticModel(
             env,
@@ -132,7 +169,29 @@ class UCRLEluder(EpisodicAgent):
         rounds: int = 2,
         seed: int = 0,
     ) -> "UCRLEluder":
-        """As `linear`, within the bands of `GaussianProcessModel`."""
+        """As `linear`, within the bands of `GaussianProcessModel`.
+
+        Args:
+            env: An environment with Box observations, and discrete or bounded actions.
+            kernel: An RBF or Matérn kernel on the rows (state, action), whose smoothness and
+                lengthscales are kept. By default one is fitted.
+            feature_count: How many random Fourier features approximate it.
+            noise_share: The noise variance as a share of each output's prior variance, if it is
+                known.
+            norm_bound: A bound on the norm of each output's weights, in units of the prior's
+                spread.
+            delta: δ, the chance that the confidence sets ever miss the truth, at scale 1.
+            confidence_scale: Multiplies the sets' radii. 1 is the theory, which explores for a very
+                long time; less gives up its guarantee.
+            horizon: The length of an episode; by default, the environment's limit.
+            lookahead: How many steps each tried sequence of actions has.
+            samples: How many sequences are tried in a round. The best tenth shape the next.
+            rounds: How many rounds the search takes at each step.
+            seed: Seeds the features and the agent's own generator.
+
+        Returns:
+            An agent that has seen nothing yet.
+        """
         model = GaussianProcessModel(
             env, kernel=kernel, feature_count=feature_count, noise_share=noise_share, seed=seed
         )

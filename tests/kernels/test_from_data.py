@@ -85,6 +85,8 @@ def test_fit_refuses_or_warns_when_there_is_nothing_to_learn():
         et.kernels.fit(rand(9, 2), torch.ones(9))
     with pytest.raises(ValueError, match=r"y\[1\] is nan"):
         et.kernels.fit(rand(3, 2), [1, math.nan, 2])
+    with pytest.raises(ValueError, match="singular in float64"):
+        et.kernels.fit(*draw(40), kernel=et.kernels.Linear(), noise=1e-30)
     with pytest.warns(et.EluderWarning, match="almost no correlation"):
         et.kernels.fit(torch.arange(30), (-1) ** torch.arange(30))
 

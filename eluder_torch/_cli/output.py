@@ -51,24 +51,20 @@ class Report:
     data: dict[str, Any] = field(default_factory=dict)
     files: dict[str, Callable[[Path], object]] = field(default_factory=dict)
 
+    def add(self, label: str, text: str) -> None:
+        self.lines.append((label, text))
+
     def json(self) -> str:
-        return json.dumps(
-            _without_infinity({"format_version": FORMAT_VERSION, **self.data}), indent=2
-        )
+        document = {"format_version": FORMAT_VERSION, **self.data}
+        return json.dumps(_without_infinity(document), indent=2)
 
     def summary(self) -> str:
         width = max(len(label) for label, _ in self.lines) + 2
-        parts = [
-            textwrap.fill(
-                printable(text),
-                100,
-                initial_indent=label.ljust(width),
-                subsequent_indent=" " * width,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            for label, text in self.lines
-        ]
+        wrapper = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
+        wrapper.subsequent_indent, parts = " " * width, []
+        for label, text in self.lines:
+            wrapper.initial_indent = label.ljust(width)
+            parts.append(wrapper.fill(printable(text)))
         if self.table:
             cells = [[printable(cell) for cell in row] for row in self.table]
             widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -95,16 +91,12 @@ def check_destination(
 
 def deliver(report: Report, options: Namespace) -> None:
     """Print first, so that a full disk does not cost the user the result."""
+    files = {**report.files, "summary.json": lambda path: path.write_text(report.json() + "\n")}
     try:
         print(report.json() if options.json else report.summary(), flush=True)
     finally:
         if options.out is not None:
-            _write_files(report, options.out)
+            options.out.mkdir(parents=True, exist_ok=True)
+            write_whole(files, options.out)
     if options.out is not None and not options.json:
-        print(f"\nWrote {', '.join([*report.files, 'summary.json'])} to {options.out}")
-
-
-def _write_files(report: Report, folder: Path) -> None:
-    summary = {"summary.json": lambda path: path.write_text(report.json() + "\n")}
-    folder.mkdir(parents=True, exist_ok=True)
-    write_whole({**report.files, **summary}, folder)
+        print(f"\nWrote {', '.join(files)} to {options.out}")

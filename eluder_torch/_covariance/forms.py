@@ -1,5 +1,6 @@
-"""Evaluate a kernel in float64. Three forms: explicit features, RBF or Matérn, and any other."""
+"""Evaluate a kernel in float64. The forms: explicit features, stationary, categorical, opaque."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from .._util.checks import broadcast_batches, require_finite
 from .._util.errors import PrecisionWarning, warn
 from .._util.memory import chunks, is_limited, joined
 from .._util.modes import needs_graph
+from .envelope import Envelope, column_mask, unbounded_along
 from .profiles import Profile
 from .shadow import gpytorch, to_dense
 
@@ -24,7 +26,21 @@ _FAR_FROM_ORIGIN = 1e8
 
 
 def select_columns(x: Tensor, dims: Tensor | None) -> Tensor:
-    return x if dims is None else x.index_select(-1, dims.reshape(-1))
+    return x if dims is None else x.index_select(-1, dims)
+
+
+def _described(dims: Tensor | None, **values: Tensor) -> dict[str, Any]:
+    """To 14 digits, which drops the rounding of a stored logarithm."""
+    lists = {k: [float(f"{v:.14g}") for v in t.reshape(-1).tolist()] for k, t in values.items()}
+    plain = {name: entries if len(entries) > 1 else entries[0] for name, entries in lists.items()}
+    return plain if dims is None else {**plain, "active_dims": dims.tolist()}
+
+
+def _no_description(name: str) -> ValueError:
+    return ValueError(
+        f"kernel holds a {name} that has no description. Use RBF, Matern, Linear or unscaled "
+        "Categorical kernels and their sums and products, or save its state_dict."
+    )
 
 
 class Covariance(ABC):
@@ -38,6 +54,11 @@ class Covariance(ABC):
     @property
     @abstractmethod
     def batch_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def stationary(self) -> "Stationary | None":
+        """Itself, if it is a single profile of a scaled distance."""
+        return None
 
     @abstractmethod
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
@@ -71,6 +92,14 @@ class Covariance(ABC):
 
         return evaluate, 0.0
 
+    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope | None:
+        """What is proved where |x| ≤ `farthest` and x is off by `rounding` at most, by column."""
+        return None
+
+    def description(self) -> dict[str, Any]:
+        """Plain data: the constructor in `eluder_torch.kernels`, as "type", and its arguments."""
+        raise _no_description(type(self).__name__)
+
 
 class FeatureBlock(NamedTuple):
     """scale · transform(x[dims]), with `scale` of shape (..., 1, 1) or (..., 1, p)."""
@@ -86,6 +115,11 @@ class FeatureBlock(NamedTuple):
             require_finite(x, "transform(x)", "Keep the points where the transform is defined.")
         return x * self.scale
 
+    def description(self) -> dict[str, Any]:
+        if self.transform is not None or self.scale.numel() > 1:
+            raise _no_description("Transformed" if self.transform else "LinearKernel")
+        return {"type": "Linear", **_described(self.dims, outputscale=self.scale.square())}
+
 
 @dataclass(frozen=True, eq=False)
 class Features(Covariance):
@@ -93,6 +127,9 @@ class Features(Covariance):
 
     parts: tuple[FeatureBlock, ...] = ()
     explicit = True
+
+    def __post_init__(self) -> None:
+        vars(self)["foreign"] = any(part.transform is not None for part in self.parts)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -114,6 +151,17 @@ class Features(Covariance):
         parts = chunks(x.shape[-2], x.shape[-1], device=x.device)
         return joined((self.embed(x[..., p, :]).square().sum(-1) for p in parts), x.shape[-2])
 
+    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope | None:
+        if self.foreign:
+            return None
+        masks = [column_mask(dims, farthest) for dims in [p.dims for p in self.parts] or [None]]
+        most, moved = self.diagonal(torch.stack([farthest, rounding])).tolist()
+        return Envelope(0.0, most, torch.stack(masks).any(0), torch.zeros_like, math.sqrt(moved))
+
+    def description(self) -> dict[str, Any]:
+        terms = [part.description() for part in self.parts] or [{"type": "Linear"}]
+        return terms[0] if len(terms) == 1 else {"type": "Sum", "kernels": terms}
+
 
 @dataclass(frozen=True, eq=False)
 class Stationary(Covariance):
@@ -129,6 +177,10 @@ class Stationary(Covariance):
         return broadcast_batches(
             lengthscale=self.inverse_lengthscale.shape[:-2], outputscale=self.outputscale.shape
         )
+
+    @property
+    def stationary(self) -> "Stationary":
+        return self
 
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         left = select_columns(x1, self.dims)
@@ -167,12 +219,61 @@ class Stationary(Covariance):
 
         return evaluate, error
 
+    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope:
+        active = select_columns(torch.arange(len(farthest), device=farthest.device), self.dims)
+        squares = self.inverse_lengthscale.reshape(-1).expand(len(active)).square()
+        rates = torch.zeros_like(farthest).index_add(0, active, squares).sqrt()
+        variance, moved = self.outputscale.item(), (rounding * rates).norm().item()
+        drift = math.sqrt(variance * self.profile.squared_feature_distance(moved))
+
+        def error(sides: Tensor) -> Tensor:
+            return math.sqrt(variance) * self.profile.interpolation_error(sides * rates)
+
+        return Envelope(variance, variance, rates > 0, error, drift)
+
+    def description(self) -> dict[str, Any]:
+        values = {"lengthscale": 1 / self.inverse_lengthscale, "outputscale": self.outputscale}
+        return {**self.profile.description(), **_described(self.dims, **values)}
+
+
+@dataclass(frozen=True, eq=False)
+class Levels(Covariance):
+    """outputscale · correlation^(how many of the columns `dims` differ)."""
+
+    correlation: Tensor
+    outputscale: Tensor  # (...)
+    dims: Tensor | None
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.outputscale.shape)
+
+    def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
+        left, right = (select_columns(x, self.dims) for x in (x1, x1 if x2 is None else x2))
+        different = (left[..., :, None, :] != right[..., None, :, :]).sum(-1).double()
+        return self.correlation**different * self.outputscale[..., None, None]
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return self.outputscale[..., None] * x.new_ones(x.shape[:-1])
+
+    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope:
+        used, variance = column_mask(self.dims, farthest), self.outputscale.item()
+        return Envelope(variance, variance, used, functools.partial(unbounded_along, used), 0.0)
+
+    def description(self) -> dict[str, Any]:
+        if self.outputscale != 1:
+            raise _no_description("Categorical")
+        return {"type": "Categorical", **_described(self.dims, correlation=self.correlation)}
+
 
 @dataclass(eq=False)
 class General(Covariance):
-    """Any other GPyTorch kernel, called through its float64 stand-in."""
+    """outputscale · an opaque GPyTorch kernel on the columns `dims`, through its stand-in."""
 
     shadow: Any
+    outputscale: Tensor  # (...)
+    dims: Tensor | None
+    name: str
     outputs: int
     known_psd: bool
     rate: float = 0.0  # see `scaling_rate`
@@ -181,7 +282,7 @@ class General(Covariance):
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return tuple(self.shadow.batch_shape)
+        return broadcast_batches(kernel=self.shadow.batch_shape, outputscale=self.outputscale.shape)
 
     def entry_error(self, dims: int) -> float:
         return 8 * (super().entry_error(dims) + dims * self.reach * ROUNDOFF)
@@ -198,18 +299,23 @@ class General(Covariance):
         if x2 is not None and left.shape == right.shape and needs_graph(left, right):
             # Kernels take equal values for one tensor, and give one side all the gradient.
             return self.matrix(torch.cat([left, right], -2))[..., : shape[-2], shape[-2] :]
+        left = select_columns(left, self.dims)
+        right = left if x2 is None else select_columns(right, self.dims)
         with gpytorch.settings.lazily_evaluate_kernels(False):
             gram: Tensor = to_dense(self.shadow(left, right))
         self._check(gram, shape)
         if self.rate:
-            self._note_reach(max(x1.abs().max().item(), other.abs().max().item()) * self.rate)
-        return gram
+            self._note_reach(max(left.abs().max().item(), right.abs().max().item()) * self.rate)
+        return gram * self.outputscale[..., None, None]
+
+    def description(self) -> dict[str, Any]:
+        raise _no_description(self.name)
 
     def _note_reach(self, reach: float) -> None:
         if reach > _FAR_FROM_ORIGIN >= self.reach:
             warn(
                 f"Points lie {reach:.1g} lengthscales from the origin, where this kernel "
-                f"({type(self.shadow).__name__}) loses digits. Values are estimates and bounds "
+                f"({self.name}) loses digits. Values are estimates and bounds "
                 "are widened. Subtract an offset from the points.",
                 PrecisionWarning,
             )
@@ -221,7 +327,7 @@ class General(Covariance):
         return joined((diagonal(gram).clone() for gram in grams), x.shape[-2] * self.outputs)
 
     def _check(self, gram: Tensor, shape: tuple[int, ...]) -> None:
-        name = f"kernel ({type(self.shadow).__name__})"
+        name = f"kernel ({self.name})"
         if gram.dtype != torch.float64:
             raise TypeError(
                 f"{name} returned {gram.dtype} for float64 points, which is too coarse for a "

@@ -14,6 +14,7 @@ _FAR = 1e7  # the correlation is exactly 0 here; the cap keeps inf·0 from makin
 class Profile(ABC):
     """All that the package knows about one shape of stationary kernel."""
 
+    name: str  # on the command line
     rate: float  # `overwrite` takes rate·s
     slope_unit: float  # and gives the derivative in s as a multiple of this
     steepest = 1.5  # at least |derivative in s|, by which an error in s is multiplied
@@ -55,7 +56,7 @@ class Profile(ABC):
 
 
 class _Gaussian(Profile):
-    rate = slope_unit = -0.5
+    name, rate, slope_unit = "rbf", -0.5, -0.5
 
     def __call__(self, s: Tensor) -> Tensor:
         return torch.exp(-0.5 * s)
@@ -106,7 +107,7 @@ class _Matern(Profile):
 
 
 class _Matern12(_Matern):
-    nu, rate, slope_unit, steepest, _near = 0.5, 1.0, -0.5, math.inf, 1e-200
+    name, nu, rate, slope_unit, steepest, _near = "matern12", 0.5, 1.0, -0.5, math.inf, 1e-200
 
     def _value(self, near: Tensor, s: Tensor, a: Tensor) -> Tensor:
         return torch.where(near, 1.0, torch.exp(-a))  # a cusp, where 0 is a subgradient
@@ -127,7 +128,7 @@ class _Matern12(_Matern):
 
 
 class _Matern32(_Matern):
-    nu, rate, slope_unit = 1.5, 3.0, -1.5
+    name, nu, rate, slope_unit = "matern32", 1.5, 3.0, -1.5
 
     def _value(self, near: Tensor, s: Tensor, a: Tensor) -> Tensor:
         return torch.where(near, 1 - 1.5 * s, (1 + a) * torch.exp(-a))
@@ -142,7 +143,7 @@ class _Matern32(_Matern):
 
 
 class _Matern52(_Matern):
-    nu, rate, slope_unit = 2.5, 5.0, -5 / 6
+    name, nu, rate, slope_unit = "matern52", 2.5, 5.0, -5 / 6
 
     def _value(self, near: Tensor, s: Tensor, a: Tensor) -> Tensor:
         return torch.where(near, 1 - s * (5 / 6 - 25 / 24 * s), (1 + a + a * a / 3) * torch.exp(-a))
@@ -158,6 +159,7 @@ class _Matern52(_Matern):
 
 GAUSSIAN: Profile = _Gaussian()
 MATERN: dict[float, Profile] = {p.nu: p for p in (_Matern12(), _Matern32(), _Matern52())}
+PROFILES = {profile.name: profile for profile in (GAUSSIAN, *MATERN.values())}
 
 
 def matern_profile(kernel: Any) -> Profile:

@@ -1,5 +1,6 @@
-"""Choose the form in which a user's kernel is evaluated, and check that it fits the points."""
+"""Turn a user's kernel into a covariance, in one pass that also checks it against the points."""
 
+import functools
 import math
 import reprlib
 from typing import Any, TypeAlias
@@ -10,17 +11,11 @@ from torch import Tensor, nn
 from .._util.checks import extremes, first_entry, require_finite
 from .._util.errors import warn
 from .._util.modes import under_transform
+from .composite import Product, Sum
 from .extra_kernels import Categorical, Transformed
-from .forms import Covariance, FeatureBlock, Features, General, Stationary
-from .shadow import (
-    behaves_as,
-    draw_late_weights,
-    gpytorch,
-    make_shadow,
-    profile_of,
-    replace_unsafe_parts,
-    scaling_rate,
-)
+from .forms import Covariance, FeatureBlock, Features, General, Levels, Stationary
+from .safe_forwards import replace_unsafe_parts, scaling_rate
+from .shadow import behaves_as, draw_late_weights, gpytorch, make_shadow, profile_of
 
 # GPyTorch ships no types, so its kernels are annotated with their typed base class.
 Kernel: TypeAlias = nn.Module
@@ -42,6 +37,10 @@ _PSD_BY_CONSTRUCTION = (
 _POSITIVE = ("lengthscale", "outputscale", "variance", "alpha")
 
 
+class _NotPositive(ValueError):
+    pass
+
+
 def require_kernel(kernel: Any) -> None:
     if kernel is not None and not isinstance(kernel, _kernels.Kernel):
         raise TypeError(
@@ -61,19 +60,85 @@ def as_covariance(kernel: Kernel | None, x: Tensor, *, frozen: bool = False) -> 
     shadow = make_shadow(kernel, x.device, frozen=frozen)
     for name, parameter in shadow.named_parameters():
         require_finite(parameter, f"kernel.{name}", "Reset the kernel's parameters.")
-    _check_columns(shadow, _active_count(shadow, x.shape[-1]))
+    covariance = _recognise(shadow, x.shape[-1], None, _one(x.device))
+    if covariance.foreign:
+        replace_unsafe_parts(shadow)
+    return covariance
 
-    outputscale, base = _unscale(shadow, x)
-    profile = profile_of(base)
-    if profile is not None:
-        lengthscale = _positive(base.lengthscale, "lengthscale")
-        return Stationary(profile, lengthscale.reciprocal(), outputscale, shadow.active_dims)
-    parts = _feature_blocks(shadow, None, x)
-    if parts is not None:
-        return Features(tuple(parts))
-    known_psd = _known_psd(shadow)
-    replace_unsafe_parts(shadow)
-    return General(shadow, int(shadow.num_outputs_per_input(x, x)), known_psd, scaling_rate(shadow))
+
+def describe(kernel: Kernel) -> dict[str, Any]:
+    """A kernel as plain data; see `Covariance.description`."""
+    require_kernel(kernel)
+    cpu = torch.device("cpu")
+    shadow = make_shadow(kernel, cpu, frozen=True)
+    covariance = Features() if kernel is None else _recognise(shadow, None, None, _one(cpu))
+    if covariance.batch_shape:
+        raise ValueError(f"kernel has batch shape {covariance.batch_shape}. Pass kernel[i].")
+    return covariance.description()
+
+
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float64, device=device)
+
+
+def _recognise(
+    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, *, is_part: bool = False
+) -> Covariance:
+    """scale · kernel(x[dims]), where x[dims] has `columns` columns, if that is known."""
+    columns = _check_columns(kernel, columns)
+    try:
+        known = _known_form(kernel, columns, dims, scale)
+    except _NotPositive:
+        if not is_part:
+            raise
+        known = None  # the whole may be valid still, which is then checked on the points
+    if known is not None:
+        return known
+    point = scale.new_zeros(1, columns or 1)
+    outputs, name = (
+        int(kernel.num_outputs_per_input(point, point)),
+        type(_layers(kernel)[-1]).__name__,
+    )
+    return General(kernel, scale, dims, name, outputs, _known_psd(kernel), scaling_rate(kernel))
+
+
+def _known_form(
+    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor
+) -> Covariance | None:
+    """Scales and choices of columns are pushed down to the leaves. None for an opaque kernel."""
+    if kernel.active_dims is not None:
+        own = kernel.active_dims.reshape(-1)
+        dims = own if dims is None else dims[own]
+    *wrappers, base = _layers(kernel)
+    for wrapper in wrappers:
+        scale = scale * _positive(wrapper, "outputscale")
+    if (profile := profile_of(base)) is not None:
+        return Stationary(profile, _positive(base, "lengthscale").reciprocal(), scale, dims)
+    if behaves_as(base, _kernels.LinearKernel):
+        root = scale.sqrt()[..., None, None] * _positive(base, "variance").sqrt()
+        return Features((FeatureBlock(dims, root),))
+    if behaves_as(base, Transformed) and base.kernel is None:
+        return Features((FeatureBlock(dims, scale.sqrt()[..., None, None], base.features),))
+    if behaves_as(base, Categorical):
+        return Levels(base.correlation, scale, dims)
+    read = functools.partial(_recognise, columns=columns, dims=dims, is_part=True)
+    if behaves_as(base, _kernels.AdditiveKernel):
+        terms: list[Any] = [read(term, scale=scale) for term in base.kernels]
+        if all(term.explicit for term in terms):
+            return Features(tuple(block for term in terms for block in term.parts))
+        return Sum(terms)
+    if behaves_as(base, _kernels.ProductKernel):
+        # One factor takes the scale: if possible, one whose description can hold it.
+        first, *rest = sorted(base.kernels, key=lambda factor: isinstance(factor, Categorical))
+        one = _one(scale.device)
+        return Product([read(first, scale=scale), *(read(factor, scale=one) for factor in rest)])
+    return None
+
+
+def _layers(kernel: Any) -> list[Any]:
+    """The ScaleKernels around a kernel, and then the kernel. Only the first chooses columns."""
+    scaled = behaves_as(kernel, _kernels.ScaleKernel)
+    return [kernel, *_layers(kernel.base_kernel)] if scaled else [kernel]
 
 
 def _plain_stationary(kernel: Any, x: Tensor) -> Stationary | None:
@@ -88,10 +153,9 @@ def _plain_stationary(kernel: Any, x: Tensor) -> Stationary | None:
     if base.ard_num_dims not in (None, x.shape[-1]) or (scaled and kernel.ard_num_dims):
         return None
     lengthscale = _plain_value(base, "lengthscale", _kernels.Kernel, x)
-    if scaled:
-        outputscale = _plain_value(kernel, "outputscale", _kernels.ScaleKernel, x)
-    else:
-        outputscale = torch.ones((), dtype=torch.float64, device=x.device)
+    outputscale = (
+        _plain_value(kernel, "outputscale", _kernels.ScaleKernel, x) if scaled else _one(x.device)
+    )
     if lengthscale is None or outputscale is None:
         return None
     return Stationary(profile, lengthscale.reciprocal(), outputscale, None)
@@ -99,10 +163,8 @@ def _plain_stationary(kernel: Any, x: Tensor) -> Stationary | None:
 
 def _plain_value(kernel: Any, name: str, owner: type, x: Tensor) -> Tensor | None:
     """A parameter under GPyTorch's plain positive constraint, in float64, if it is valid."""
-    raw, constraint = (
-        kernel._parameters.get(f"raw_{name}"),
-        kernel._modules.get(f"raw_{name}_constraint"),
-    )
+    raw = kernel._parameters.get(f"raw_{name}")
+    constraint = kernel._modules.get(f"raw_{name}_constraint")
     if raw is None or raw.numel() == 0 or type(constraint) is not gpytorch.constraints.Positive:
         return None
     if getattr(type(kernel), name) is not getattr(owner, name):
@@ -132,43 +194,14 @@ def require_one_output(covariance: Covariance) -> None:
         )
 
 
-def _positive(values: Tensor, name: str) -> Tensor:
-    bad = values <= 0
-    if bad.any():
-        raise ValueError(
+def _positive(kernel: Any, name: str) -> Tensor:
+    values: Tensor = getattr(kernel, name)
+    if (bad := values <= 0).any():
+        raise _NotPositive(
             f"The {first_entry(values, bad, 'kernel.' + name)}, so the kernel is not positive "
             "semi-definite or is undefined. Give it a positive value."
         )
     return values
-
-
-def _unscale(kernel: Any, x: Tensor) -> tuple[Tensor, Any]:
-    outputscale = torch.ones((), dtype=torch.float64, device=x.device)
-    while behaves_as(kernel, _kernels.ScaleKernel):
-        outputscale = outputscale * _positive(kernel.outputscale, "outputscale")
-        kernel = kernel.base_kernel
-    return outputscale, kernel
-
-
-def _feature_blocks(kernel: Any, dims: Tensor | None, x: Tensor) -> list[FeatureBlock] | None:
-    """The explicit features of a sum of scaled linear kernels; None for anything else."""
-    if kernel.active_dims is not None:
-        dims = kernel.active_dims if dims is None else dims[kernel.active_dims]
-    outputscale, base = _unscale(kernel, x)
-    root = outputscale.sqrt()[..., None, None]
-    if behaves_as(base, _kernels.LinearKernel):
-        return [FeatureBlock(dims, root * _positive(base.variance, "variance").sqrt())]
-    if behaves_as(base, Transformed) and base.kernel is None:
-        return [FeatureBlock(dims, root, base.features)]
-    if not behaves_as(base, _kernels.AdditiveKernel):
-        return None
-    parts = []
-    for term in base.kernels:
-        inner = _feature_blocks(term, dims, x)
-        if inner is None:
-            return None
-        parts += [block._replace(scale=root * block.scale) for block in inner]
-    return parts
 
 
 def _known_psd(kernel: Any) -> bool:
@@ -181,35 +214,28 @@ def _known_psd(kernel: Any) -> bool:
     )
 
 
-def _active_count(kernel: Any, columns: int) -> int:
-    dims = kernel.active_dims
-    if dims is None:
-        return columns
-    if dims.min() < 0 or dims.max() >= columns:
-        raise ValueError(
-            f"kernel has active_dims={dims.tolist()} but the points have {columns} columns. "
-            f"Use indices from 0 to {columns - 1}."
-        )
-    return int(dims.numel())
-
-
-def _check_columns(kernel: Any, columns: int) -> None:
-    if kernel.ard_num_dims not in (None, columns):
-        raise ValueError(
-            f"kernel has ard_num_dims={kernel.ard_num_dims} but it gets {columns} columns. Give "
-            "it one lengthscale a column, or choose columns with active_dims."
-        )
-    if behaves_as(kernel, _kernels.ScaleKernel):
-        _check_columns(kernel.base_kernel, columns)
-    elif behaves_as(kernel, _kernels.AdditiveKernel) or behaves_as(kernel, _kernels.ProductKernel):
-        for part in kernel.kernels:
-            _check_columns(part, _active_count(part, columns))
-    elif (
-        behaves_as(kernel, _kernels.MultitaskKernel)
-        and kernel.data_covar_module.active_dims is not None
-    ):
+def _check_columns(kernel: Any, columns: int | None) -> int | None:
+    """How many of the columns that `kernel` gets it uses."""
+    if columns is None:
+        return None
+    if (dims := kernel.active_dims) is not None:
+        if dims.min() < 0 or dims.max() >= columns:
+            raise ValueError(
+                f"kernel has active_dims={dims.tolist()} but the points have {columns} columns. "
+                f"Use indices from 0 to {columns - 1}."
+            )
+        columns = int(dims.numel())
+    for layer in _layers(kernel):
+        if layer.ard_num_dims not in (None, columns):
+            raise ValueError(
+                f"kernel has ard_num_dims={layer.ard_num_dims} but it gets {columns} columns. "
+                "Give it one lengthscale a column, or choose columns with active_dims."
+            )
+    multitask = behaves_as(layer, _kernels.MultitaskKernel)
+    if multitask and (ignored := layer.data_covar_module.active_dims) is not None:
         warn(
-            f"GPyTorch ignores active_dims={kernel.data_covar_module.active_dims.tolist()} on "
-            "the kernel inside a MultitaskKernel, so every column is used. Put active_dims on "
-            "the MultitaskKernel itself."
+            f"GPyTorch ignores active_dims={ignored.tolist()} on the kernel inside a "
+            "MultitaskKernel, so every column is used. Put active_dims on the MultitaskKernel "
+            "itself."
         )
+    return columns

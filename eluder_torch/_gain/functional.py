@@ -4,7 +4,6 @@ import math
 
 from torch import Tensor
 
-from .._covariance.forms import Features
 from .._covariance.recognise import Kernel
 from .._util.checks import TensorLike, require_choice
 from .._util.memory import require_memory
@@ -82,8 +81,8 @@ def gain_of(request: GainRequest, method: Method = "auto") -> Tensor:
     batch = request.batch_shape()
     if request.x.shape[-2] == 0 or 0 in batch:
         return _no_increments(request, batch).sum(-1)
-    if isinstance(request.covariance, Features):
-        return feature_gain(*_whitened_rows(request, request.covariance), method).expand(batch)
+    if request.covariance.explicit:
+        return feature_gain(*_whitened_rows(request), method).expand(batch)
     _require_gram_memory(request, batch)
     fused = fused_gain(request, batch) if method == "auto" else None
     return kernel_gain(request, method).expand(batch) if fused is None else fused
@@ -94,8 +93,8 @@ def increments_of_points(request: GainRequest) -> Tensor:
     batch, count = request.batch_shape(), request.x.shape[-2]
     if count == 0 or 0 in batch:
         return _no_increments(request, batch)
-    if isinstance(request.covariance, Features):
-        increments = feature_increments(*_whitened_rows(request, request.covariance))
+    if request.covariance.explicit:
+        increments = feature_increments(*_whitened_rows(request))
     else:
         _require_gram_memory(request, batch)
         increments = kernel_gain(request, None).unflatten(-1, (count, -1)).sum(-1)
@@ -107,10 +106,10 @@ def _no_increments(request: GainRequest, batch: tuple[int, ...]) -> Tensor:
     return request.x.sum(-1).expand(*batch, request.x.shape[-2])
 
 
-def _whitened_rows(request: GainRequest, features: Features) -> tuple[Tensor, Tensor]:
+def _whitened_rows(request: GainRequest) -> tuple[Tensor, Tensor]:
     return (
-        features.embed(request.x) * request.noise.rsqrt()[..., None],
-        features.embed(request.given) * request.given_noise.rsqrt()[..., None],
+        request.covariance.embed(request.x) * request.noise.rsqrt()[..., None],
+        request.covariance.embed(request.given) * request.given_noise.rsqrt()[..., None],
     )
 
 

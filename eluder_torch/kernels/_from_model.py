@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._covariance.extra_kernels import Transformed
-from .._covariance.forms import Stationary
+from .._covariance.forms import select_columns
 from .._covariance.recognise import Kernel, as_covariance
 from .._covariance.shadow import gpytorch, to_dense
 from .._util.checks import as_count
 from .._util.modes import detached
 from ._result import KernelAndNoise
-from ._typed import RBF, Matern, log_scale
+from ._typed import log_scale, stationary_kernel
 
 
 @detached
@@ -113,22 +113,20 @@ def _one_of_batch(kernel: Any, output: int) -> Any:
 def _in_raw_units(kernel: Any, transform: Any, factor: float, like: Tensor) -> Kernel:
     if transform is not None and not getattr(transform, "transform_on_eval", True):
         transform = None
-    covariance = as_covariance(kernel, like)
+    plain = as_covariance(kernel, like).stationary
     affine = transform is None or _named(transform, "AffineInputTransform")
-    if affine and isinstance(covariance, Stationary):
+    if affine and plain is not None:
         # Folded into the lengthscales, so that the fast paths and box certificates still apply.
         slopes = torch.ones_like(like)
         if transform is not None:
             slopes = torch.autograd.functional.jacobian(lambda x: transform(x).sum(), like)
-        dims = None if covariance.dims is None else covariance.dims.reshape(-1).tolist()
-        rates = covariance.inverse_lengthscale * (slopes if dims is None else slopes[:, dims]).abs()
-        lengthscale, outputscale = (
+        rates = plain.inverse_lengthscale * select_columns(slopes, plain.dims).abs()
+        return stationary_kernel(
+            plain.profile,
             rates.reciprocal()[0].tolist(),
-            factor * covariance.outputscale.item(),
+            outputscale=factor * plain.outputscale.item(),
+            active_dims=None if plain.dims is None else plain.dims.tolist(),
         )
-        shape = covariance.profile.description()
-        kind = {"RBF": RBF, "Matern": Matern}[shape.pop("type")]
-        return kind(lengthscale, outputscale=outputscale, active_dims=dims, **shape)
     scaled: Any = gpytorch.kernels.ScaleKernel(kernel, outputscale_constraint=log_scale()).to(like)
     scaled.outputscale = like.new_tensor(factor)
     return scaled if transform is None else Transformed(transform, scaled)

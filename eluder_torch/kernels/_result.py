@@ -1,9 +1,9 @@
 """A kernel together with the noise that goes with it."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from .._covariance.recognise import Kernel
-from ._describe import one_line
+from .._covariance.recognise import Kernel, describe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,3 +27,26 @@ class KernelAndNoise:
     def __repr__(self) -> str:
         noise = "" if self.noise is None else f", noise={self.noise:.4g}"
         return f"KernelAndNoise({one_line(self.kernel)}{noise}; {self.source})"
+
+
+def one_line(kernel: Kernel) -> str:
+    """For people to read, to four digits."""
+
+    def show(value: Any) -> str:
+        if isinstance(value, list):
+            more = ", ..." if len(value) > 8 else ""
+            return f"[{', '.join(map(show, value[:8]))}{more}]"
+        if not isinstance(value, dict):
+            return f"{value:.4g}"
+        if "kernels" in value:
+            sign = " + " if value["type"] == "Sum" else " * "
+            return sign.join(
+                f"({show(k)})" if "kernels" in k else show(k) for k in value["kernels"]
+            )
+        listed = ", ".join(f"{key}={show(item)}" for key, item in value.items() if key != "type")
+        return f"{value['type']}({listed})"
+
+    try:
+        return show(describe(kernel))
+    except ValueError:
+        return type(kernel).__name__

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .._covariance.extra_kernels import as_active_dims
+from .._covariance.profiles import MATERN, Profile
 from .._covariance.recognise import Kernel
 from .._covariance.shadow import gpytorch
 from .._util.checks import as_number, as_tensor
@@ -18,10 +19,6 @@ from .._util.checks import as_number, as_tensor
 def log_scale() -> Any:
     """Parameters are stored as logarithms, so that training does not depend on their units."""
     return gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
-
-
-def _float64(value: float | list[float]) -> torch.Tensor:
-    return torch.tensor(value, dtype=torch.float64)
 
 
 def _lengthscales(lengthscale: float | Sequence[float]) -> list[float]:
@@ -44,8 +41,8 @@ class _Stationary(gpytorch.kernels.ScaleKernel):  # type: ignore[misc]
         )
         super().__init__(base, outputscale_constraint=log_scale())
         self.double()
-        self.base_kernel.lengthscale = _float64(values)
-        self.outputscale = _float64(as_number(outputscale, "outputscale"))
+        self.base_kernel.lengthscale = torch.tensor(values, dtype=torch.float64)
+        self.outputscale = torch.tensor(as_number(outputscale, "outputscale"), dtype=torch.float64)
 
 
 class RBF(_Stationary):
@@ -79,10 +76,16 @@ class Matern(_Stationary):
         outputscale: float = 1.0,
         active_dims: Sequence[int] | None = None,
     ) -> None:
-        if nu not in (0.5, 1.5, 2.5):
+        if nu not in tuple(MATERN):
             raise ValueError(f"nu is {nu!r}. Use 0.5, 1.5 or 2.5, or the RBF kernel for infinity.")
         kind = gpytorch.kernels.MaternKernel
         super().__init__(kind, lengthscale, outputscale, nu=nu, active_dims=active_dims)
+
+
+def stationary_kernel(profile: Profile, lengthscale: Any, **options: Any) -> Kernel:
+    """The `RBF` or `Matern` kernel that has this profile."""
+    shape = profile.description()
+    return {"RBF": RBF, "Matern": Matern}[shape.pop("type")](lengthscale, **shape, **options)
 
 
 class Linear(gpytorch.kernels.LinearKernel):  # type: ignore[misc]
@@ -93,7 +96,7 @@ class Linear(gpytorch.kernels.LinearKernel):  # type: ignore[misc]
     ) -> None:
         super().__init__(active_dims=as_active_dims(active_dims), variance_constraint=log_scale())
         self.double()
-        self.variance = _float64(as_number(outputscale, "outputscale"))
+        self.variance = torch.tensor(as_number(outputscale, "outputscale"), dtype=torch.float64)
 
 
 def _parts(kernels: Sequence[Kernel]) -> Sequence[Kernel]:

@@ -6,10 +6,9 @@ from typing import Any
 import yaml
 
 from .._covariance.extra_kernels import Categorical
-from .._covariance.recognise import Kernel
+from .._covariance.recognise import Kernel, describe
 from .._io.plain_yaml import FORMAT_VERSION, fields, listed, load_document, number
 from .._util.checks import as_number
-from ._describe import describe
 from ._result import KernelAndNoise
 from ._typed import RBF, Linear, Matern, Product, Sum
 

@@ -10,6 +10,8 @@ import torch
 from pytest import approx
 
 import eluder_torch as et
+from eluder_torch._covariance.recognise import as_scalar_covariance
+from eluder_torch._domain.envelope import envelope_of
 
 import oracles
 from oracles import Spec, exact_gain, rand
@@ -43,6 +45,14 @@ def shared():
     return K.ScaleKernel(inner) + inner
 
 
+def nested():
+    """Scales and columns around a tree, with a part that an opaque kernel holds too."""
+    inner = K.MaternKernel(active_dims=[0])
+    levels = et.kernels.Categorical(active_dims=[1]).float()
+    opaque = et.kernels.Transformed(torch.sin, inner * K.RBFKernel())
+    return K.ScaleKernel(levels * inner + opaque, active_dims=[2, 0])
+
+
 SINGLE = {
     "ard": lambda: K.ScaleKernel(K.MaternKernel(1.5, ard_num_dims=3)),
     "active_dims": lambda: K.ScaleKernel(K.RBFKernel(active_dims=[0, 2], ard_num_dims=2)),
@@ -55,6 +65,7 @@ SINGLE = {
     "spectral": lambda: K.SpectralMixtureKernel(2, ard_num_dims=3),
     "index": lambda: K.IndexKernel(2, active_dims=[2]) * K.RBFKernel(active_dims=[0, 1]),
     "shared": shared,
+    "nested": nested,
     "subclass": Brownian,
     "override": Doubled,
 }
@@ -112,6 +123,35 @@ def test_sums_with_linear_kernels_use_no_jitter_and_no_random_numbers():
     mixed = et.information_gain(x, kernel=rbf.kernel() + linear, noise=1.0)
     assert mixed.item() == approx(oracles.gain(rbf.gram(x) + Spec("features").gram(x), 1.0))
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("weight", "valid"), [(-0.5, True), (0.0, True), (-2.0, False)])
+def test_a_term_may_be_negative_if_the_sum_is_valid(weight, valid):
+    free = gpytorch.constraints.Interval(-9, 9, transform=None)
+    term = K.ScaleKernel(et.kernels.RBF(0.5), outputscale_constraint=free)
+    term.raw_outputscale.data.fill_(weight)
+    x, kernel = rand(5, 2), term + et.kernels.RBF(0.5)
+    if valid:
+        found = et.information_gain(x, kernel=kernel, noise=0.1).item()
+        assert found == approx(oracles.gain((1 + weight) * Spec("rbf").gram(x), 0.1))
+    else:
+        with pytest.raises(ValueError, match="not positive semi-definite"):
+            et.information_gain(x, kernel=kernel, noise=0.1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "foreign"),
+    [
+        (None, False),
+        (K.RBFKernel() * et.kernels.Categorical() + K.LinearKernel(), False),
+        (K.RBFKernel() + K.RQKernel(), True),
+        (K.LinearKernel() + et.kernels.Transformed(torch.sin), True),
+    ],
+)
+def test_only_structure_that_is_known_throughout_gets_an_envelope(kernel, foreign):
+    covariance = as_scalar_covariance(kernel, rand(1, 2))
+    assert covariance.foreign == foreign
+    assert (envelope_of(covariance, et.Box([0, 0], [1, 1])) is None) == foreign
 
 
 def test_a_fresh_rff_kernel_draws_once_in_its_own_dtype():

@@ -1,6 +1,5 @@
 """The kernel and the noise that the flags ask for."""
 
-import math
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -10,10 +9,12 @@ import torch
 from torch import Tensor
 
 from ... import kernels
-from ..._covariance.recognise import Kernel
+from ..._covariance.profiles import PROFILES
+from ..._covariance.recognise import Kernel, describe
 from ..._io.tables.files import read_text
 from ..._io.tables.table import Table
-from ...kernels._describe import describe, one_line
+from ...kernels._result import one_line
+from ...kernels._typed import stationary_kernel
 from ..options import KERNELS
 from ..output import Report
 from .source import Source
@@ -44,16 +45,13 @@ def choose_model(
 
 
 def _named_kernel(options: Namespace, source: Source, outputscale: float) -> kernels.KernelAndNoise:
-    nu, levels = KERNELS[options.kernel or "matern52"], list(source.categories)
+    levels = list(source.categories)
     columns = [column for column in range(len(source.names)) if column not in levels]
     if not columns:
         raise ValueError("Every column is categorical. Add a numeric one, or pass a kernel file.")
-    shared: dict[str, Any] = {
-        "outputscale": outputscale,
-        "active_dims": columns if levels else None,
-    }
+    shared: Any = {"outputscale": outputscale, "active_dims": columns if levels else None}
     lengthscale, origin = options.lengthscale, "as given"
-    if nu is None:
+    if options.kernel == "linear":
         if lengthscale:
             raise ValueError("The linear kernel has no lengthscale. Drop --lengthscale.")
         kernel: Any = kernels.Linear(**shared)
@@ -69,12 +67,7 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
                 f"--lengthscale has {len(lengthscale)} values for the {len(columns)} columns "
                 f"{', '.join(source.names[c] for c in columns[:8])}. Give one, or one for each."
             )
-        is_rbf = nu == math.inf
-        kernel = (
-            kernels.RBF(lengthscale, **shared)
-            if is_rbf
-            else kernels.Matern(lengthscale, nu=nu, **shared)
-        )
+        kernel = stationary_kernel(PROFILES[options.kernel or "matern52"], lengthscale, **shared)
     # What the user states is not refitted.
     for name, parameter in kernel.named_parameters():
         stated = options.lengthscale if "lengthscale" in name else options.outputscale
@@ -113,14 +106,11 @@ def _measurements(name: str, tables: list[Measured]) -> tuple[Tensor, Tensor, Te
     noises = [entry.noise for entry in holding if entry.noise is not None]
     known = torch.cat(noises)[measured] if len(noises) == len(holding) else None
     usable = known is not None and bool((known > 0).all())
-    return (
-        torch.cat([entry.points for entry in holding])[measured],
-        y[measured],
-        known if usable else None,
-    )
+    x = torch.cat([entry.points for entry in holding])
+    return x[measured], y[measured], known if usable else None
 
 
 def describe_model(report: Report, kernel: Kernel, origin: str, noise: float | None) -> None:
-    report.lines.append(("Kernel", f"{one_line(kernel)}; {origin}"))
+    report.add("Kernel", f"{one_line(kernel)}; {origin}")
     report.data.update(kernel=describe(kernel), kernel_source=origin, noise=noise)
     report.files["kernel.yaml"] = lambda path: path.write_text(kernels.to_yaml(kernel, noise=noise))

@@ -17,8 +17,7 @@ from .._numerics.distance import (
     product_error,
     squared_distance,
 )
-from .._numerics.lapack import factorise_, inverse_or_triangle
-from .._numerics.linalg import diagonal, inverse_from_cholesky
+from .._numerics.linalg import diagonal, factorise_, inverse_from_cholesky
 from .._util.checks import extremes
 from .._util.memory import chunks, empty
 from .._util.modes import needs_graph, under_transform
@@ -67,10 +66,9 @@ class _FusedGain(torch.autograd.Function):
         profile, seen, _, _ = ctx.settings
         if torch.is_grad_enabled():
             return *_general_gradients(upstream, x, scale, nugget, profile, seen), None
-        weights, halved = inverse_or_triangle(lower)
+        weights = inverse_from_cholesky(lower)
         if seen:
-            before = inverse_from_cholesky(lower[..., :seen, :seen])
-            weights[..., :seen, :seen] -= before.triu_() if halved else before
+            weights[..., :seen, :seen] -= inverse_from_cholesky(lower[..., :seen, :seen])
         own, by_nugget = diagonal(weights), None
         if ctx.needs_input_grad[2]:
             by_nugget = own - nugget.reciprocal()
@@ -81,13 +79,10 @@ class _FusedGain(torch.autograd.Function):
         wide = upstream[..., None, None] if upstream.ndim else upstream
         if not ctx.compact:
             first, second, third = distance_gradients(weights, x, x, scale)
-            wide = wide * (profile.slope_unit * (1 + halved))
+            wide = wide * profile.slope_unit
             return (first + second) * wide, third * wide, by_nugget, None
         # Products are twice as fast with the thin factor on the left.
-        pulls, totals = z.mT @ weights, weights.sum(-1)
-        if halved:
-            pulls, totals = pulls.add_(z.mT @ weights.mT), totals.add_(weights.sum(-2))
-        by_z = (z * totals.unsqueeze(-1)).sub_(pulls.mT)
+        by_z = (z * weights.sum(-1, keepdim=True)).sub_((z.mT @ weights).mT)
         # Not in place: under a vectorised Jacobian, `upstream` has a hidden batch dimension.
         by_z = by_z * (wide * (4 * profile.slope_unit))
         by_scale = (by_z * z).sum_to_size(scale.shape) / scale if ctx.needs_input_grad[1] else None
@@ -110,12 +105,9 @@ def _general_gradients(
     # Views keep the three partial derivatives apart when one input was computed from another.
     x, scale, nugget = inputs = [t.view_as(t) for t in (x, scale, nugget)]
     nugget = nugget.expand(x.shape[:-1])
+    kernel = Stationary(profile, scale, x.new_ones(()), None)
     request = GainRequest(
-        Stationary(profile, scale, x.new_ones(()), None),
-        x[..., seen:, :],
-        nugget[..., seen:],
-        x[..., :seen, :],
-        nugget[..., :seen],
+        kernel, x[..., seen:, :], nugget[..., seen:], x[..., :seen, :], nugget[..., :seen]
     )
     wanted = [t for t in inputs if t.requires_grad]
     gain = kernel_gain(request, "cholesky")
@@ -125,9 +117,9 @@ def _general_gradients(
 
 def fused_gain(request: GainRequest, batch: tuple[int, ...]) -> Tensor | None:
     """The gain, or None where the general path is safer or cheaper."""
-    kernel, x, given = request.covariance, request.x, request.given
+    kernel, x, given = request.covariance.stationary, request.x, request.given
     seen = given.shape[-2]
-    if not isinstance(kernel, Stationary) or under_transform():
+    if kernel is None or under_transform():
         return None
     if batch and given.shape[:-2] != batch and seen > 2 * x.shape[-2]:
         return None  # the general path factorises a shared history once for the whole batch

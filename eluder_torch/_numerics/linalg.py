@@ -61,6 +61,13 @@ def log_pivots(lower: Tensor, excess: Tensor) -> Tensor:
     return torch.where(small, above_one.log1p(), 2 * diagonal(lower).abs().log())
 
 
+def factorise_(matrix: Tensor) -> Tensor:
+    """The lower Cholesky factor of a contiguous symmetric matrix, written over it."""
+    lower = matrix.mT  # LAPACK's layout
+    torch.linalg.cholesky(lower, out=lower)
+    return lower
+
+
 def inverse_from_cholesky(lower: Tensor) -> Tensor:
     """(L·Lᵀ)⁻¹ without gradients. Large ones go by matrix products, which beat LAPACK's potri."""
     size = lower.shape[-1]

@@ -1,11 +1,13 @@
 """The fused gain against slogdet under autograd, at the sizes where its linear algebra changes."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import gpytorch
 import pytest
+import threadpoolctl
 import torch
 
 import eluder_torch as et
-from eluder_torch._numerics import lapack
 
 from oracles import STATIONARY, Spec, rand
 
@@ -19,15 +21,28 @@ def value_and_gradients(x, given, kernel, noise, method):
 
 @pytest.mark.parametrize("name", STATIONARY)
 @pytest.mark.parametrize("shape", [(9, 3), (2, 3, 20, 3), (3, 70, 3), (300, 3)])
-@pytest.mark.parametrize(("seen", "scipy"), [(0, True), (7, True), (7, False)])
-def test_every_size_of_factorisation(name, shape, seen, scipy, monkeypatch):
-    monkeypatch.setattr(lapack, "_MOST_THREADS", 10**6 * scipy)
+@pytest.mark.parametrize("seen", [0, 7])
+def test_every_size_of_factorisation(name, shape, seen):
     x, noise = rand(*shape).requires_grad_(), (0.05 + rand(1)).requires_grad_()
     given = rand(seen, 3).requires_grad_() if seen else None
     arguments = x, given, Spec(name, 0.5, 3.0).kernel(), noise
     torch.testing.assert_close(
         value_and_gradients(*arguments, "auto"), value_and_gradients(*arguments, "slogdet")
     )
+
+
+def test_python_threads_share_a_kernel_and_change_no_setting(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise AssertionError("a process-wide number of threads was set")
+
+    monkeypatch.setattr(threadpoolctl.ThreadpoolController, "limit", refuse)
+    monkeypatch.setattr(torch, "set_num_threads", refuse)
+    kernel, noise = Spec("matern52", 0.5, 3.0).kernel(), (0.05 + rand(1)).requires_grad_()
+    sets = [rand(*shape).requires_grad_() for shape in [(60, 3), (140, 3), (2, 70, 3)] * 4]
+    expected = [value_and_gradients(x, None, kernel, noise, "slogdet") for x in sets]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda x: value_and_gradients(x, None, kernel, noise, "auto"), sets))
+    torch.testing.assert_close(found, expected)
 
 
 class Doubled(gpytorch.kernels.RBFKernel):

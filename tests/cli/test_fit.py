@@ -46,6 +46,18 @@ def test_overrides_reach_the_agent_and_the_saved_config_repeats_the_run(eluder):
     assert "damaged" in eluder.error("fit --resume --out a")
 
 
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+def test_a_configs_callbacks_run_beside_the_saver(eluder, form):
+    callback = form.format("{class_path: ModelCheckpoint, init_args: {dirpath: mine}}")
+    Path("c.yaml").write_text(
+        "env: {type: RiverSwim}\nagent: {type: PSRL.tabular}\n"
+        f"trainer: {{enable_checkpointing: true, callbacks: {callback}}}"
+    )
+    eluder.text("fit --config c.yaml --steps 1 --out a")
+    assert list(Path("mine").glob("*.ckpt"))
+    assert Path("a/last.ckpt").is_file()
+
+
 def test_a_users_own_agent(eluder, monkeypatch):
     Path("my_swimmer.py").write_text(
         "import eluder_torch as et\n"

@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
     if len(set(names)) < len(names):
         raise ValueError("A config is named twice. Name each once.")
     with quiet_lightning():
-        configs = [Config(path, options.overrides).config for path in paths]
+        configs = [Config(path, options.overrides).values for path in paths]
     for name, config in zip(names, configs, strict=True):
         if config["agent"] is None:
             raise ValueError(f"{name} describes a design, but only agents can be compared.")
@@ -30,16 +30,10 @@ def run(options: Namespace) -> None:
     if options.steps is None and (len(lengths) > 1 or min(lengths) < 1):
         raise ValueError("The configs do not agree on one trainer.max_steps. Pass --steps.")
     episodes = options.steps or lengths.pop()
-    found = compare(
-        {
-            n: functools.partial(build_agent, c["agent"])
-            for n, c in zip(names, configs, strict=True)
-        },
-        functools.partial(build_env, configs[0]["env"]),
-        episodes=episodes,
-        seeds=options.seeds,
-        progress=options.progress,
-    )
+    makers = [functools.partial(build_agent, config["agent"]) for config in configs]
+    agents = dict(zip(names, makers, strict=True))
+    env = functools.partial(build_env, configs[0]["env"])
+    found = compare(agents, env, episodes=episodes, seeds=options.seeds, progress=options.progress)
 
     report = Report(files={_FIGURE: found.plot})
     report.lines = [

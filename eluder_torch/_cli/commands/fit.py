@@ -52,13 +52,13 @@ class _Saver(Callback):
 def run(options: Namespace) -> None:
     with quiet_lightning():
         config = _read(options)
-        seed = as_count(config.config["seed"], "seed")
+        seed = as_count(config.values["seed"], "seed")
         module: AgentModule | DesignModule
-        if config.config["design"] is None:
-            env = build_env(config.config["env"], seed)
-            module = AgentModule(build_agent(config.config["agent"], env, seed), env, seed=seed)
+        if config.values["design"] is None:
+            env = build_env(config.values["env"], seed)
+            module = AgentModule(build_agent(config.values["agent"], env, seed), env, seed=seed)
         else:
-            module = build_design(config.config["design"], seed)
+            module = build_design(config.values["design"], seed)
         _train(module, config, options)
     report = _agent_report(module) if isinstance(module, AgentModule) else _design_report(module)
     report.data["config"] = config.experiment()
@@ -108,7 +108,7 @@ def _train(module: LightningModule, config: Config, options: Namespace) -> None:
         callbacks.append(_Saver(out, config.text(), seconds, not options.resume))
         if options.resume and (out / _CHECKPOINT).exists():
             start = out / _CHECKPOINT
-            done, wanted = _steps_in(start), config.config["trainer.max_steps"]
+            done, wanted = _steps_in(start), config.values["trainer.max_steps"]
             if 0 <= wanted < done:
                 raise ValueError(f"{start} is at step {done}, past {wanted}. Raise --steps.")
     show = sys.stdout.isatty() if options.progress is None else options.progress
@@ -143,22 +143,20 @@ def _agent_report(module: AgentModule) -> Report:
         "steps": result.steps.tolist(),
         "metrics": {name: values.tolist() for name, values in result.metrics.items()},
     }
-    report.lines = [
-        ("agent", result.label),
-        ("episodes", f"{count:,}, with {int(result.steps.sum()):,} steps"),
-    ]
+    report.add("agent", result.label)
+    report.add("episodes", f"{count:,}, with {int(result.steps.sum()):,} steps")
     if count:
         part = max(1, count // 10)
         first, last = result.returns[:part].mean(), result.returns[-part:].mean()
-        report.lines.append(
-            ("mean return", f"{first:.4g} in the first {part:,}, {last:.4g} in the last {part:,}")
+        report.add(
+            "mean return", f"{first:.4g} in the first {part:,}, {last:.4g} in the last {part:,}"
         )
         regret = f"{result.regret.sum():.4g} in all ({result.regret_kind})"
         unknown = "unknown: the environment does not report it"
-        report.lines.append(("regret", unknown if result.regret_kind == "unknown" else regret))
+        report.add("regret", unknown if result.regret_kind == "unknown" else regret)
         if "information_gain" in result.metrics:
             gain = result.metrics["information_gain"][-1]
-            report.lines.append(("information gain", f"{gain:.4g} nats"))
+            report.add("information gain", f"{gain:.4g} nats")
     return report
 
 
@@ -168,10 +166,8 @@ def _design_report(module: DesignModule) -> Report:
     gains, bound = [*module.gains, gain], searched.upper_bound
     report = Report(files={_FIGURE: lambda path: draw_ascent(path, gains, bound, points)})
     report.data = {"points": points.tolist(), "gain": gain, "upper_bound": bound, "gains": gains}
-    report.lines = [
-        ("design", f"{len(points)} points, after {len(module.gains):,} gradient steps"),
-        ("gain", f"{gain:.6g} nats, from {gains[0]:.6g} at the random start"),
-        ("upper bound", f"{bound:.6g} for any design of this size, by {searched.certificate}"),
-        ("for comparison", f"maximize_gain finds {searched.gain:.6g}"),
-    ]
+    report.add("design", f"{len(points)} points, after {len(module.gains):,} gradient steps")
+    report.add("gain", f"{gain:.6g} nats, from {gains[0]:.6g} at the random start")
+    report.add("upper bound", f"{bound:.6g} for any design of this size, by {searched.certificate}")
+    report.add("for comparison", f"maximize_gain finds {searched.gain:.6g}")
     return report

@@ -1,4 +1,4 @@
-"""Read an experiment's config and its overrides with LightningCLI."""
+"""Read an experiment's config and its overrides with Lightning's argument parser."""
 
 import argparse
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 from lightning.pytorch import Trainer
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.cli import LightningArgumentParser
 
 from ..._io.plain_yaml import FORMAT_VERSION, load_document
 from ..._io.tables.files import read_text
@@ -52,29 +52,31 @@ def quiet_lightning() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-class Config(LightningCLI):
+def _make_parser() -> LightningArgumentParser:
+    parser = LightningArgumentParser(exit_on_error=False)
+    parser.add_argument("--config", action="config")
+    parser.add_argument("--format_version", type=int, default=FORMAT_VERSION)
+    parser.add_argument("--seed", type=int, default=0)
+    for name in SECTIONS:
+        parser.add_argument(f"--{name}", type=dict[str, Any] | None)
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
+    return parser
+
+
+class Config:
     """`trainer` is Lightning's. The other sections are plain data, which `experiment` builds."""
 
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
         """Each override is written as --name=value."""
         load_document(read_text(path)[0], str(path), [], ["seed", *SECTIONS, "trainer"])
         native = [o for o in overrides if not o.startswith(tuple(f"--{s}." for s in SECTIONS))]
+        self._parser = _make_parser()
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-                super().__init__(
-                    args=["--config", str(path), *native],
-                    run=False,
-                    save_config_callback=None,
-                    seed_everything_default=False,
-                    auto_configure_optimizers=False,
-                    load_from_checkpoint_support=False,
-                    parser_kwargs={"exit_on_error": False},
-                )
+            self.values = self._parser.parse_args(["--config", str(path), *native])
         except argparse.ArgumentError as error:
-            raise ValueError(
-                f"In {path} or its overrides: {' '.join(str(error).split())}"
-            ) from None
+            fault = " ".join(str(error).split())
+            raise ValueError(f"In {path} or its overrides: {fault}") from None
         for override in (override for override in overrides if override not in native):
             flag, _, text = override.partition("=")
             section, *keys = flag[2:].split(".")
@@ -82,36 +84,26 @@ class Config(LightningCLI):
                 value = get_loader("yaml")(text)
             except yaml.YAMLError:
                 raise ValueError(f"{flag} is {text!r}, which is not valid YAML.") from None
-            self.config[section] = _overridden(self.config[section], keys, value)
-        env, agent, design = (self.config[name] is not None for name in SECTIONS)
+            self.values[section] = _overridden(self.values[section], keys, value)
+        env, agent, design = (self.values[name] is not None for name in SECTIONS)
         if env != agent or agent == design:
             raise ValueError(f"{path} must describe either an env and an agent, or a design.")
 
-    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--format_version", type=int, default=FORMAT_VERSION)
-        parser.add_argument("--seed", type=int, default=0)
-        for name in SECTIONS:
-            parser.add_argument(f"--{name}", type=dict[str, Any] | None)
-        parser.add_lightning_class_args(Trainer, "trainer")
-        parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
-
-    def instantiate_classes(self) -> None:
-        """Nothing is built until the config has been checked."""
-
     def make_trainer(self, callbacks: list[Any], **options: Any) -> Trainer:
-        given = dict(self.parser.instantiate(self.config)["trainer"].items())
+        given = dict(self._parser.instantiate(self.values)["trainer"].items())
         given.update({key: value for key, value in options.items() if given[key] is None})
-        return self._instantiate_trainer(given, callbacks)
+        own = given.pop("callbacks") or []
+        return Trainer(**given, callbacks=[*(own if isinstance(own, list) else [own]), *callbacks])
 
     def experiment(self) -> dict[str, Any]:
         """What decides the actions."""
-        return {name: self.config[name] for name in ("seed", *SECTIONS)}
+        return {name: self.values[name] for name in ("seed", *SECTIONS)}
 
     def text(self) -> str:
         """YAML that repeats the run. It leaves out Lightning's defaults, which come and go."""
         ours, usual = (
-            yaml.safe_load(self.parser.dump(config, format="yaml"))["trainer"]
-            for config in (self.config, self.parser.get_defaults())
+            yaml.safe_load(self._parser.dump(config, format="yaml"))["trainer"]
+            for config in (self.values, self._parser.get_defaults())
         )
         document = {name: value for name, value in self.experiment().items() if value is not None}
         document = {"format_version": FORMAT_VERSION, **document}

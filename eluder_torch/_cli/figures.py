@@ -3,7 +3,7 @@
 import itertools
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,9 +11,7 @@ from torch import Tensor
 from .._design.result import Design
 from .._dimension.result import EluderDimension
 from .._io.drawing import BLUE, GREEN, GREY, ORANGE, drawing, printable
-
-if TYPE_CHECKING:
-    from .inputs.design_request import Request
+from .inputs.design_request import Request
 
 _MOST_DOTS = 20_000
 
@@ -30,22 +28,11 @@ def draw_gain(path: Path, design: Design, refined: Design | None, name: str) -> 
                 sizes, gains, bounds, color=BLUE, alpha=0.18, label="the best design lies here"
             )
             axes.plot(sizes, bounds, "--", color=BLUE, label="certified upper bound")
-        axes.plot(
-            sizes,
-            gains,
-            ".-" if len(sizes) < 60 else "-",
-            color=BLUE,
-            label="first T points chosen",
-        )
+        line = ".-" if len(sizes) < 60 else "-"
+        axes.plot(sizes, gains, line, color=BLUE, label="first T points chosen")
         if refined is not None:
-            axes.plot(
-                len(refined.points),
-                refined.gain,
-                "*",
-                color=ORANGE,
-                ms=12,
-                label="after gradient ascent",
-            )
+            star = len(refined.points), refined.gain
+            axes.plot(*star, "*", color=ORANGE, ms=12, label="after gradient ascent")
         axes.set(xlabel="number of points, T", ylabel="gain (nats)", xlim=(0, None), ylim=(0, None))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)
@@ -79,7 +66,7 @@ def draw_brackets(path: Path, results: list[EluderDimension], name: str) -> None
         axes.legend()
 
 
-def draw_points(path: Path, request: "Request", design: Design, refined: Design | None) -> None:
+def draw_points(path: Path, request: Request, design: Design, refined: Design | None) -> None:
     """A map in two dimensions, every pair of up to five, and principal components beyond."""
     source = request.source
     names, cloud = [printable(name) for name in source.names], source.points
@@ -95,46 +82,31 @@ def draw_points(path: Path, request: "Request", design: Design, refined: Design 
 
     step = math.ceil(len(cloud) / _MOST_DOTS)
     dots = {"s": min(14, max(2, 30_000 * step / len(cloud))), "linewidths": 0}
-    layers = [
-        (
-            "candidates" if source.box is None else "allowed region",
-            cloud[::step],
-            {"color": "#cccccc", **dots},
-        ),
-        ("region to map", cloud[request.region][::step], {"color": GREEN, "alpha": 0.45, **dots}),
-        (
-            "forbidden",
-            cloud[request.forbidden][::step],
-            {"color": "#444444", "marker": "x", "s": 2 * dots["s"], "linewidths": 0.8},
-        ),
-        (
-            "existing or pending",
-            request.shared["given"],
-            {"color": "black", "marker": "^", "edgecolors": "white", "s": 70},
-        ),
-        ("chosen", design.points, {"color": BLUE, "edgecolors": "white", "s": 70}),
-        (
-            "refined",
-            cloud[:0] if refined is None else refined.points,
-            {"color": ORANGE, "marker": "*", "edgecolors": "white", "linewidths": 0.5, "s": 130},
-        ),
+    crosses = {"marker": "x", "s": 2 * dots["s"], "linewidths": 0.8}
+    large = {"edgecolors": "white", "s": 70}
+    stars = {**large, "marker": "*", "linewidths": 0.5, "s": 130}
+    layers: list[tuple[str, Tensor, str, dict[str, Any]]] = [
+        ("candidates" if source.box is None else "allowed region", cloud[::step], "#cccccc", dots),
+        ("region to map", cloud[request.region][::step], GREEN, {"alpha": 0.45, **dots}),
+        ("forbidden", cloud[request.forbidden][::step], "#444444", crosses),
+        ("existing or pending", request.shared["given"], "black", {"marker": "^", **large}),
+        ("chosen", design.points, BLUE, large),
+        ("refined", cloud[:0] if refined is None else refined.points, ORANGE, stars),
     ]
     pairs = list(itertools.combinations(range(len(names)), 2)) or [(0, 1)]
     across = min(len(pairs), 3 if len(pairs) < 10 else 4)
     down = math.ceil(len(pairs) / across)
     size = (7.5, 6.5) if len(pairs) == 1 else (3.4 * across, 3.1 * down + 0.8)
-    with drawing(
-        path, f"{len(design.points)} points chosen on {Path(source.name).name}", *size
-    ) as figure:
+    title = f"{len(design.points)} points chosen on {Path(source.name).name}"
+    with drawing(path, title, *size) as figure:
         for number, pair in enumerate(pairs, 1):
             axes = figure.add_subplot(down, across, number)
             if source.relief is not None:
                 _draw_relief(axes, source.relief, cloud)
-            for label, points, style in layers[source.relief is not None :]:
+            for label, points, color, style in layers[source.relief is not None :]:
                 if len(points):
-                    axes.scatter(
-                        *flat(points)[:, pair].T, label=label, clip_on=False, zorder=3, **style
-                    )
+                    x, y = flat(points)[:, pair].T
+                    axes.scatter(x, y, color=color, label=label, clip_on=False, zorder=3, **style)
             _label_axes(axes, pair, names, source.categories if basis is None else {})
             spans = np.ptp(flat(cloud)[:, pair], axis=0)
             if len(pairs) == 1 and not source.categories and spans.max() < 3 * spans.min():

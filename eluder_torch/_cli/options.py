@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import __version__
 
-KERNELS = {"rbf": math.inf, "matern12": 0.5, "matern32": 1.5, "matern52": 2.5, "linear": None}
+KERNELS = ("rbf", "matern12", "matern32", "matern52", "linear")
 
 _ROWS = """ROWS chooses rows of DATA: a yes/no column ("lake"), comparisons joined by "and"
 ("status=open and east<500"), a polygon in the first two coordinates ("inside:FILE"), or "all".
@@ -37,7 +37,8 @@ def _whole(text: str) -> int:
 
 
 def _count(text: str) -> int:
-    return _whole(text) if _positive(text) else 0
+    _positive(text)
+    return _whole(text)
 
 
 def _counts(text: str) -> list[int]:
@@ -62,14 +63,10 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         help="a table with one row a point (CSV, TSV, .xlsx, .npy, .npz), a .yaml file of "
         "factors, or a built-in data set: digits, elevation",
     )
-    add = parser.add_argument_group(
-        "reading tables (worked out from the file by default)"
-    ).add_argument
+    add = parser.add_argument_group("reading tables (worked out by default)").add_argument
     add("--columns", metavar="A,B", help="the coordinates, by name or by position from 1")
     add("--categorical", metavar="A,B", help="columns of unordered levels, used as well")
-    add(
-        "--normalize", choices=("rows", "columns"), help="to length 1, or to mean 0 and deviation 1"
-    )
+    add("--normalize", choices=("rows", "columns"), help="to length 1, or to standard scores")
     add("--sheet", metavar="NAME", help="the sheet of a workbook, or the array of an .npz file")
     add("--header", type=_whole, metavar="ROW", help="the row of names, from 1; 0 for none")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="such as ';', tab or space")
@@ -78,9 +75,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("kernel").add_argument
     add(
-        "--kernel",
-        metavar="NAME",
-        help=f"{', '.join(KERNELS)}, or a kernel .yaml file (default: matern52)",
+        "--kernel", metavar="NAME", help=f"{', '.join(KERNELS)} or a .yaml file (default: matern52)"
     )
     add(
         "--lengthscale",
@@ -94,12 +89,9 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("running").add_argument
     add("--seed", type=_whole, default=0, metavar="N", help="(default: 0)")
-    add(
-        "--time-limit", type=_positive, metavar="SECONDS", help="for each search; bounds get looser"
-    )
+    add("--time-limit", type=_positive, metavar="SECONDS", help="for each search; loosens bounds")
     add("--memory-limit", type=_positive, metavar="BYTES", help="for a search on rows, such as 2e9")
     add("--progress", action=argparse.BooleanOptionalAction, help="by default, on a terminal")
-    _add_output(parser)
 
 
 def _add_output(parser: argparse.ArgumentParser) -> None:
@@ -163,23 +155,21 @@ def _add_design(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=_positive, metavar="B", help="the most to spend; --size becomes a ceiling")
 
 
+def _add_bound(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    sections = "psrl, tabular, lqr, gp_ucb and eigendecay"
+    add("data", metavar="PROBLEM", help=f"a .yaml file with any of the sections {sections}")
+    add("--as-printed", action="store_true", help="use the papers' uncorrected forms")
+
+
 def _add_fit(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "--config",
-        metavar="NAME_OR_PATH",
-        help="a .yaml file, or a built-in one such as gp_ucb, psrl_riverswim, psrl_lqr, "
-        "psrl_pendulum or design",
-    )
+    names = "gp_ucb, psrl_riverswim, psrl_lqr, psrl_pendulum or design"
+    add("--config", metavar="NAME_OR_PATH", help=f"a .yaml file, or a built-in one such as {names}")
     add("--seed", type=_whole, metavar="N", help="(default: the config's, or 0)")
     add("--resume", action="store_true", help="continue the run in --out from its checkpoint")
-    add(
-        "--save-every",
-        type=_positive,
-        default=10.0,
-        metavar="SECONDS",
-        help="between checkpoints (default: 10)",
-    )
+    between = "between checkpoints (default: 10)"
+    add("--save-every", type=_positive, default=10.0, metavar="SECONDS", help=between)
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
@@ -188,44 +178,31 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=_count, default=5, metavar="N", help="how many, from 0 up (default: 5)")
 
 
+def _add_training(parser: argparse.ArgumentParser) -> None:
+    add, parser.epilog = parser.add_argument, _OVERRIDES
+    add("--steps", type=_count, metavar="N", help="episodes, or a design's gradient steps")
+    add("--progress", action=argparse.BooleanOptionalAction, help="by default, on a terminal")
+
+
+# Each command's purpose, and its groups of flags.
+_COMMANDS = {
+    "measure": ("bracket the eluder dimension of a set of points", [_add_measure, _add_shared]),
+    "design": ("choose the points that give the most information", [_add_design, _add_shared]),
+    "bound": ("print the papers' bounds for a described problem", [_add_bound]),
+    "fit": ("train an agent, or optimise a design, with Lightning", [_add_fit, _add_training]),
+    "compare": ("run several agents over several seeds", [_add_compare, _add_training]),
+}
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="eluder",
-        description="Information gain, optimal designs and a certified eluder dimension.",
-        allow_abbrev=False,
-    )
+    purpose = "Information gain, optimal designs and a certified eluder dimension."
+    parser = argparse.ArgumentParser(prog="eluder", description=purpose, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"eluder-torch {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, purpose, add_own in (
-        ("measure", "bracket the eluder dimension of a set of points", _add_measure),
-        ("design", "choose the points that give the most information", _add_design),
-    ):
+    for name, (purpose, groups) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        add_own(command)
-        _add_shared(command)
-    purpose = "print the papers' bounds for a described problem"
-    command = commands.add_parser("bound", help=purpose, description=purpose, allow_abbrev=False)
-    command.add_argument(
-        "data",
-        metavar="PROBLEM",
-        help="a .yaml file with any of the sections psrl, tabular, lqr, gp_ucb and eigendecay",
-    )
-    command.add_argument(
-        "--as-printed", action="store_true", help="use the papers' uncorrected forms"
-    )
-    _add_output(command)
-    for name, purpose, add_own in (
-        ("fit", "train an agent, or optimise a design, with Lightning", _add_fit),
-        ("compare", "run several agents over several seeds", _add_compare),
-    ):
-        command = commands.add_parser(
-            name, help=purpose, description=purpose, epilog=_OVERRIDES, allow_abbrev=False
-        )
-        add_own(command)
-        add = command.add_argument
-        add("--steps", type=_count, metavar="N", help="episodes, or a design's gradient steps")
-        add("--progress", action=argparse.BooleanOptionalAction, help="by default, on a terminal")
-        _add_output(command)
+        for add_flags in (*groups, _add_output):
+            add_flags(command)
     return parser
 
 

@@ -85,9 +85,9 @@ def feature_increments(rows: Tensor, given: Tensor) -> Tensor:
         whitened = block if root is None else solve_lower(root.mT, block.mT).mT
         increments.append(log_pivots(ridge_root(whitened.mT).mT, whitened.square().sum(-1)))
         if number < len(blocks):
-            root = ridge_root(block) if root is None else _absorb(root, block)
+            root = (
+                ridge_root(block)
+                if root is None
+                else torch.linalg.qr(torch.cat([block, root], -2)).R
+            )
     return torch.cat(increments, -1)
-
-
-def _absorb(root: Tensor, block: Tensor) -> Tensor:
-    return torch.linalg.qr(torch.cat([block, root], -2)).R  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """Information gain and its increments, as layers."""
 
 import numbers
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,6 +29,9 @@ class GainLayer(nn.Module):
             self.noise = float(noise)  # not a buffer, which .half() would round to 0
         else:
             self.register_buffer("noise", checked.clone())
+
+    def _arguments(self, given: TensorLike | None, variance: TensorLike | None) -> dict[str, Any]:
+        return {"kernel": self.kernel, "noise": self.noise, "given": given, "given_noise": variance}
 
     def extra_repr(self) -> str:
         shown = self.noise if isinstance(self.noise, float) else f"shape {tuple(self.noise.shape)}"
@@ -58,14 +62,7 @@ class InformationGain(GainLayer):
     def forward(
         self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
     ) -> Tensor:
-        return information_gain(
-            x,
-            kernel=self.kernel,
-            noise=self.noise,
-            given=given,
-            given_noise=given_noise,
-            method=self.method,
-        )
+        return information_gain(x, method=self.method, **self._arguments(given, given_noise))
 
 
 class GainIncrements(GainLayer):
@@ -74,9 +71,7 @@ class GainIncrements(GainLayer):
     def forward(
         self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
     ) -> Tensor:
-        return gain_increments(
-            x, kernel=self.kernel, noise=self.noise, given=given, given_noise=given_noise
-        )
+        return gain_increments(x, **self._arguments(given, given_noise))
 
 
 class TargetGain(GainLayer):
@@ -102,12 +97,5 @@ class TargetGain(GainLayer):
     def forward(
         self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
     ) -> Tensor:
-        return target_gain(
-            x,
-            self.targets,
-            kernel=self.kernel,
-            noise=self.noise,
-            target_noise=self.target_noise,
-            given=given,
-            given_noise=given_noise,
-        )
+        arguments = self._arguments(given, given_noise)
+        return target_gain(x, self.targets, target_noise=self.target_noise, **arguments)

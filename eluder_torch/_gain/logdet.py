@@ -48,13 +48,9 @@ def increments_of(excess: Tensor) -> Tensor:
     return log_pivots(torch.linalg.cholesky(plus_identity(excess)), diagonal(excess))
 
 
-def any_tiny(excess_diagonal: Tensor) -> bool:
-    return bool((excess_diagonal.amax(-1) < TINY).any())
-
-
 def logdet1p(excess: Tensor, method: Method) -> Tensor:
     """log det(I + excess)."""
-    if any_tiny(diagonal(excess)):
+    if (diagonal(excess).amax(-1) < TINY).any():
         return increments_of(excess).sum(-1)
     if method == "auto":
         small = excess.ndim == 2 and len(excess) <= _SLOGDET_UP_TO

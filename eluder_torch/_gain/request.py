@@ -53,11 +53,6 @@ def check_request(
         points = points.expand(0, columns)
     variances = as_noise(noise, "noise", points)
     seen = as_points_like(given, "given", points, "x")
-    request = GainRequest(
-        as_covariance(kernel, points),
-        points.double(),
-        variances,
-        seen,
-        as_given_noise(given_noise, seen, variances),
-    )
-    return request, dtype
+    covariance = as_covariance(kernel, points)
+    seen_variances = as_given_noise(given_noise, seen, variances)
+    return GainRequest(covariance, points.double(), variances, seen, seen_variances), dtype

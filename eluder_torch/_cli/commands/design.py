@@ -20,6 +20,7 @@ from ..output import Report, check_destination, deliver, watch_precision
 
 _MOST_ROWS_SHOWN = 40
 _MOST_COLUMNS_SHOWN = 8
+_SCALARS = "gain gain_error upper_bound certificate exact efficiency cost timed_out"
 
 
 def run(options: Namespace) -> None:
@@ -42,10 +43,9 @@ def run(options: Namespace) -> None:
     _add_table(report, tables[0], source, design, shown=True)
     refined = _refine(request, design, options) if options.refine else None
     if refined is not None:
-        report.lines.append(
-            ("Refined", f"gain {refined.gain:.6g} nats by gradient ascent in the bounding box")
-        )
-        report.lines.append(("  best there", _bound_in_words(refined)))
+        how = "by gradient ascent in the bounding box"
+        report.add("Refined", f"gain {refined.gain:.6g} nats {how}")
+        report.add("  best there", _bound_in_words(refined))
         report.data["refined"] = _fields(refined, source)
         _add_table(report, tables[1], source, refined, shown=False)
     report.data.update(_fields(design, source))
@@ -56,33 +56,24 @@ def run(options: Namespace) -> None:
 
 def _refine(request: Request, design: Design, options: Namespace) -> Design:
     points = request.source.points
-    return maximize_gain(
-        Box(points.amin(0), points.amax(0)),
-        len(design.points) or options.size,
-        start=design.points,
-        restarts=0,
-        seed=options.seed,
-        **request.shared,
-    )
+    box, size = Box(points.amin(0), points.amax(0)), len(design.points) or options.size
+    search = {"start": design.points, "restarts": 0, "seed": options.seed, **request.shared}
+    return maximize_gain(box, size, **search)
 
 
 def _describe_request(report: Report, request: Request) -> None:
     noise, given, targets = (request.shared[name] for name in ("noise", "given", "targets"))
     one_noise = None if isinstance(noise, Tensor) else noise
     request.source.describe(report)
-    describe_model(report, request.kernel, request.kernel_origin, one_noise)
-    report.lines.append(
-        ("Noise", ("" if one_noise is None else f"{noise:.4g}; ") + request.noise_origin)
-    )
+    describe_model(report, request.model.kernel, request.model.source, one_noise)
+    report.add("Noise", ("" if one_noise is None else f"{noise:.4g}; ") + request.noise_origin)
     counts = {
         "existing or pending points": len(given),
         "forbidden rows": int(request.forbidden.sum()),
         "targets": 0 if targets is None else len(targets),
     }
     if any(counts.values()):
-        report.lines.append(
-            ("Given", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n))
-        )
+        report.add("Given", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n))
     report.data["criterion"] = "information_gain" if targets is None else "target_gain"
 
 
@@ -93,10 +84,8 @@ def _bound_in_words(design: Design) -> str:
         return "no upper bound is proved for this kernel"
     # Both are rounded the safe way.
     step = 10.0 ** (math.floor(math.log10(design.upper_bound)) - 5)
-    bound, share = (
-        math.ceil(design.upper_bound / step) * step,
-        math.floor(1000 * design.efficiency) / 10,
-    )
+    bound = math.ceil(design.upper_bound / step) * step
+    share = math.floor(1000 * design.efficiency) / 10
     return (
         f"at most {bound:.6g} nats (by {design.certificate}), so this has at least {share:g}% of it"
     )
@@ -106,38 +95,27 @@ def _describe_design(report: Report, design: Design, options: Namespace, aimed: 
     chosen = f"{len(design.points)} points"
     status = "an estimate" if report.data["gain_is_estimate"] else "exact"
     if design.cost is not None:
-        chosen += f", costing {design.cost:g}" + (
-            f" of {options.budget:g}" if options.budget else ""
-        )
+        budget = f" of {options.budget:g}" if options.budget else ""
+        chosen += f", costing {design.cost:g}{budget}"
     if design.timed_out:
         chosen += "; the time limit cut the search short"
     elif len(design.points) < options.size:
         chosen += f"; --size {options.size} did not fit the limits, or fewer points gave more"
-    report.lines += [
-        ("Design", chosen),
-        ("  gain", f"{design.gain:.6g} nats{' about the targets' if aimed else ''} ({status})"),
-        ("  best possible", _bound_in_words(design)),
-    ]
+    report.add("Design", chosen)
+    report.add(
+        "  gain", f"{design.gain:.6g} nats{' about the targets' if aimed else ''} ({status})"
+    )
+    report.add("  best possible", _bound_in_words(design))
 
 
 def _fields(design: Design, source: Source) -> dict[str, Any]:
     indices = None if design.indices is None else design.indices.tolist()
     numbers = source.table.row_numbers if source.table is not None else []
-    scalars = (
-        "gain",
-        "gain_error",
-        "upper_bound",
-        "certificate",
-        "exact",
-        "efficiency",
-        "cost",
-        "timed_out",
-    )
     return {
         "indices": indices,
         "rows": None if indices is None else [numbers[index] for index in indices],
         "points": source.decode(design.points),
-        **{name: getattr(design, name) for name in scalars},
+        **{name: getattr(design, name) for name in _SCALARS.split()},
         "increments": design.increments.tolist(),
         "upper_bounds": design.upper_bounds.tolist(),
     }
@@ -168,9 +146,8 @@ def _add_table(report: Report, name: str, source: Source, design: Design, *, sho
     if shown and rows:
         own = range(len(names)) if len(names) <= _MOST_COLUMNS_SHOWN else range(0)
         kept = [len(names), *own, *range(len(names) + 1, len(header))]
-        report.table = [
-            [_brief(row[i]) for i in kept] for row in [header, *rows[:_MOST_ROWS_SHOWN]]
-        ]
+        listed = [header, *rows[:_MOST_ROWS_SHOWN]]
+        report.table = [[_brief(row[i]) for i in kept] for row in listed]
         if len(rows) > _MOST_ROWS_SHOWN:
             report.table.append(["..."] * len(kept))
 

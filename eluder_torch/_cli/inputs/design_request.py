@@ -1,7 +1,7 @@
 """The flags of `eluder design`, as the arguments of a search."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._covariance.recognise import Kernel, as_scalar_covariance
+from ..._covariance.recognise import as_scalar_covariance
 from ..._io.tables.table import Table
 from ...kernels import KernelAndNoise
 from .model import Measured, choose_model
@@ -29,16 +29,7 @@ _CLASHES = (
         for flag in ("forbidden", "cost", "noise_column", "categorical", "normalize")
     ),
 )
-_TABLE_ONLY = (
-    "existing",
-    "forbidden",
-    "region",
-    "cost",
-    "budget",
-    "noise_column",
-    "greedy",
-    "refine",
-)
+_TABLE_ONLY = "existing forbidden region cost budget noise_column greedy refine"
 
 
 @dataclass
@@ -46,8 +37,7 @@ class Request:
     """`shared` are the arguments that hold on a box too, and `limits` those that need rows."""
 
     source: Source
-    kernel: Kernel
-    kernel_origin: str
+    model: KernelAndNoise
     noise_origin: str
     shared: dict[str, Any]
     limits: dict[str, Any]
@@ -74,22 +64,20 @@ def build_request(options: Namespace) -> Request:
     limits: dict[str, Any] = {}
     tables, noise = [], None
     if table is None:
-        for name in (name for name in _TABLE_ONLY if getattr(options, name)):
+        for name in (name for name in _TABLE_ONLY.split() if getattr(options, name)):
             raise ValueError(f"{_flag(name)} needs a table, but {source.name} describes factors.")
     else:
         existing, forbidden, region = (
-            torch.from_numpy(
-                select_rows(getattr(options, name), _flag(name), table, source.columns)
-            )
+            select_rows(getattr(options, name), _flag(name), table, source.columns)
             for name in ("existing", "forbidden", "region")
         )
         closed = forbidden if options.replace else forbidden | existing
         limits = {"forbidden": closed, "budget": options.budget}
         if options.cost:
-            limits["costs"] = _column(table, options.cost, ~closed, "a cost", 0.0).nan_to_num(0.0)
+            limits["costs"] = _column(table, options.cost, ~closed, cost=True).nan_to_num(0.0)
         if options.noise_column:
             needed = ~closed if options.given_noise else ~closed | existing
-            noise = _column(table, options.noise_column, needed, "a noise variance", 1e-300)
+            noise = _column(table, options.noise_column, needed)
         tables.append(Measured(table, source.points, noise))
     earlier = [_read_given(source, path, options) for path in options.given]
 
@@ -100,20 +88,15 @@ def build_request(options: Namespace) -> Request:
     elif model.noise is None:
         prior = as_scalar_covariance(model.kernel, source.points).diagonal(source.points[:5000])
         noise_origin = "a heuristic, 1% of the prior variance; see --noise, --fit"
-        model = KernelAndNoise(
-            model.kernel, _DEFAULT_NOISE_SHARE * (prior.mean().item() or 1), model.source
-        )
+        model = replace(model, noise=_DEFAULT_NOISE_SHARE * (prior.mean().item() or 1))
 
     given_noise = options.given_noise
     if noise is not None and given_noise is None:
-        given_noise = torch.cat(
-            [noise[existing], *(e.noise for e in earlier if e.noise is not None)]
-        )
+        known = [entry.noise for entry in earlier if entry.noise is not None]
+        given_noise = torch.cat([noise[existing], *known])
     shared = {
         "kernel": model.kernel,
-        "noise": model.noise
-        if noise is None
-        else noise.nan_to_num(1.0),  # unused rows may be empty
+        "noise": model.noise if noise is None else noise.nan_to_num(1.0),  # unused rows are NaN
         "given": torch.cat([source.points[existing], *(entry.points for entry in earlier)]),
         "given_noise": given_noise,
         "replace": options.replace,
@@ -123,20 +106,18 @@ def build_request(options: Namespace) -> Request:
         "time_limit": options.time_limit,
         "progress": options.progress,
     }
-    return Request(
-        source, model.kernel, model.source, noise_origin, shared, limits, forbidden, region
-    )
+    return Request(source, model, noise_origin, shared, limits, forbidden, region)
 
 
-def _column(table: Table, name: str, needed: Tensor | bool, what: str, least: float) -> Tensor:
+def _column(table: Table, name: str, needed: Tensor | bool, *, cost: bool = False) -> Tensor:
+    """Noise variances, or costs. Rows that are not `needed` may hold anything, and give NaN."""
     column = table.find(name)
     values = table.numbers(column, np.asarray(needed))
-    for row in np.flatnonzero((values < least) & np.asarray(needed))[:1]:
-        rule = "above 0" if least else "0 or more"
-        raise ValueError(
-            f"{table.place(row, column)}: {values[row]:g} is not {what}. Make it {rule}."
-        )
-    return torch.from_numpy(np.where(values < least, np.nan, values))
+    bad = values < (0 if cost else 1e-300)
+    for row in np.flatnonzero(bad & np.asarray(needed))[:1]:
+        fault = "a cost. Make it 0 or more" if cost else "a noise variance. Make it above 0"
+        raise ValueError(f"{table.place(row, column)}: {values[row]:g} is not {fault}.")
+    return torch.from_numpy(np.where(bad, np.nan, values))
 
 
 def _read_given(source: Source, path: Path, options: Namespace) -> Measured:
@@ -149,9 +130,7 @@ def _read_given(source: Source, path: Path, options: Namespace) -> Measured:
         raise ValueError(
             f"{path} has no column {options.noise_column!r}. Add it, or pass --given-noise."
         )
-    return Measured(
-        table, points, _column(table, options.noise_column, True, "a noise variance", 1e-300)
-    )
+    return Measured(table, points, _column(table, options.noise_column, True))
 
 
 def _targets(source: Source, region: Tensor, options: Namespace) -> Tensor | None:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import operator
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
@@ -17,14 +18,11 @@ from ..._rollout.agent import Agent, Env
 from ...kernels._yaml import build_kernel
 from ...training import DesignModule
 
-_AGENTS: dict[str, Callable[..., Agent]] = {
-    **{name: getattr(agents, name) for name in ("GPUCB", "GPThompson", "KOVI", "FLSVI")},
-    **{f"PSRL.{n}": getattr(agents.PSRL, n) for n in ("tabular", "finite", "lqr", "glm", "gp")},
-    **{
-        f"UCRLEluder.{n}": getattr(agents.UCRLEluder, n)
-        for n in ("finite", "tabular", "linear", "gp")
-    },
-}
+_AGENTS = (
+    *("GPUCB", "GPThompson", "KOVI", "FLSVI"),
+    *(f"PSRL.{name}" for name in ("tabular", "finite", "lqr", "glm", "gp")),
+    *(f"UCRLEluder.{name}" for name in ("finite", "tabular", "linear", "gp")),
+)
 
 
 def find_config(name: str) -> Path:
@@ -100,7 +98,7 @@ def build_env(section: dict[str, Any] | None, seed: int) -> Env:
 def _agent_maker(kind: str) -> Callable[..., Agent]:
     module, _, name = kind.partition(":")
     if kind in _AGENTS:
-        return _AGENTS[kind]
+        return operator.attrgetter(kind)(agents)  # type: ignore[no-any-return]
     if not name:
         raise ValueError(
             f"agent.type is {kind!r}. Use one of {', '.join(_AGENTS)}, or module:function."

@@ -1,6 +1,7 @@
 """A Box described in a YAML file of named factors and constraints."""
 
 import ast
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -23,12 +24,6 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 }
 
 
-class Factors(NamedTuple):
-    box: Box
-    names: list[str]
-    categories: dict[int, list[str]]
-
-
 class _Expression(NamedTuple):
     """`degree` is 0 for a constant, 1 if linear in the factors, and 2 for anything else."""
 
@@ -36,7 +31,8 @@ class _Expression(NamedTuple):
     degree: int
 
 
-def read_factors(path: Path, encoding: str | None) -> Factors:
+def read_factors(path: Path, encoding: str | None) -> tuple[Box, list[str], dict[int, list[str]]]:
+    """The box, the factors' names, and the labels of each categorical column."""
     document = load_document(read_text(path, encoding)[0], str(path), ["factors"], ["constraints"])
     factors = document["factors"]
     if not isinstance(factors, dict) or not factors:
@@ -46,20 +42,15 @@ def read_factors(path: Path, encoding: str | None) -> Factors:
     names, bounds, levels, categories = list(factors), [], {}, {}
     for column, (name, description) in enumerate(factors.items()):
         where = f"{path}: factor {name!r}"
-        keys = sorted(
-            fields(description, where, (), ("min", "max", "fixed", "levels", "categories"))
-        )
+        entry = fields(description, where, (), ("min", "max", "fixed", "levels", "categories"))
+        keys = sorted(entry)
         if keys == ["categories"]:
-            categories[column] = list(
-                dict.fromkeys(map(str, listed(description["categories"], where)))
-            )
+            categories[column] = list(dict.fromkeys(map(str, listed(entry["categories"], where))))
             values = levels[column] = [float(code) for code in range(len(categories[column]))]
         elif keys == ["levels"]:
-            values = levels[column] = [
-                number(v, where) for v in listed(description["levels"], where)
-            ]
+            values = levels[column] = [number(v, where) for v in listed(entry["levels"], where)]
         elif keys in (["fixed"], ["max", "min"]):
-            values = [number(description[key], f"{where}, {key}") for key in reversed(keys)]
+            values = [number(entry[key], f"{where}, {key}") for key in reversed(keys)]
             if values[0] > values[-1]:
                 raise ValueError(
                     f"{where} has min {values[0]:g} above max {values[-1]:g}. Swap them."
@@ -70,13 +61,12 @@ def read_factors(path: Path, encoding: str | None) -> Factors:
             raise ValueError(f"{where} has the values {values}. Use finite numbers.")
         bounds.append((min(values), max(values)))
 
-    rules = (
-        listed(document["constraints"], f"{path}: constraints") if "constraints" in document else []
-    )
+    rules = document.get("constraints")
+    rules = [] if rules is None else listed(rules, f"{path}: constraints")
     numeric = {name: column for column, name in enumerate(names) if column not in categories}
     lower, upper = zip(*bounds, strict=True)
     box = Box(lower, upper, levels=levels, **_constraints(rules, numeric, len(names), path))
-    return Factors(box, names, categories)
+    return box, names, categories
 
 
 def _constraints(rules: list[Any], names: dict[str, int], dim: int, path: Path) -> dict[str, Any]:
@@ -115,13 +105,11 @@ def _comparisons(rule: str, names: dict[str, int], where: str) -> list[tuple[_Ex
     ):
         raise ValueError(f"{where} cannot be read. Write one like a + b = 1 or a <= 2*b.")
     found = []
-    for left, sign, right in zip(
-        [tree.left, *tree.comparators], tree.ops, tree.comparators, strict=False
-    ):
+    sides = itertools.pairwise([tree.left, *tree.comparators])
+    for sign, (left, right) in zip(tree.ops, sides, strict=True):
         small, large = (right, left) if isinstance(sign, ast.GtE) else (left, right)
-        found.append(
-            (_compile(ast.BinOp(small, ast.Sub(), large), names, where), isinstance(sign, ast.Eq))
-        )
+        excess = _compile(ast.BinOp(small, ast.Sub(), large), names, where)
+        found.append((excess, isinstance(sign, ast.Eq)))
     return found
 
 

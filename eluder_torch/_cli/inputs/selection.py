@@ -1,13 +1,12 @@
 """Choose rows of a table by a flag column, by comparisons or by a polygon."""
 
-import operator
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..._io.tables.cells import key_of, parse_number
 from ..._io.tables.files import ReadOptions
@@ -16,12 +15,7 @@ from ..._io.tables.table import Table, read_table
 Mask = NDArray[np.bool_]
 
 _COMPARISON = re.compile(r"(.+?)\s*(<=|>=|!=|==|=|<|>)\s*(.*)")
-_ORDERINGS: dict[str, Callable[[Any, Any], Any]] = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+_ORDERINGS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
 def _terms(rule: str, table: Table) -> list[tuple[int, str | None, str]]:
@@ -39,15 +33,11 @@ def _terms(rule: str, table: Table) -> list[tuple[int, str | None, str]]:
 
 def label_columns(rules: list[str], table: Table) -> set[int]:
     """The columns that the rules treat as labels, which are therefore no coordinates."""
-    return {
-        column
-        for rule in rules
-        for column, sign, _ in _terms(rule, table)
-        if sign not in _ORDERINGS
-    }
+    terms = (term for rule in rules for term in _terms(rule, table))
+    return {column for column, sign, _ in terms if sign not in _ORDERINGS}
 
 
-def select_rows(rules: list[str], flag: str, table: Table, coordinates: list[int]) -> Mask:
+def select_rows(rules: list[str], flag: str, table: Table, coordinates: list[int]) -> Tensor:
     """The rows that meet any of the rules."""
     chosen = np.zeros(len(table), dtype=bool)
     for rule in rules:
@@ -59,7 +49,7 @@ def select_rows(rules: list[str], flag: str, table: Table, coordinates: list[int
         if not rows.any():
             table.notes.append(f"{flag} {rule!r} matches no row")
         chosen |= rows
-    return chosen
+    return torch.from_numpy(chosen)
 
 
 def _compare(table: Table, column: int, sign: str | None, value: str, where: str) -> Mask:
@@ -74,7 +64,7 @@ def _compare(table: Table, column: int, sign: str | None, value: str, where: str
     equal = np.array([label == key_of(value) for label in labels])
     if limit is not None:
         equal |= np.array([parse_number(label, table.decimal or ".") == limit for label in labels])
-    if not equal.any():  # most likely a slip, and it would silently lift a restriction
+    if not equal.any():  # most likely a typing error, and it would silently lift a restriction
         seen = ", ".join(map(repr, list(dict.fromkeys(labels))[:8]))
         raise ValueError(f"{where}: no row has {value!r}. The column holds {seen}.")
     return ~equal if sign == "!=" else equal

@@ -1,7 +1,7 @@
 """DATA as a domain: its coordinates, and other tables in the same coordinates."""
 
 from argparse import Namespace
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -45,11 +45,10 @@ class Source:
 
     def read_other(self, path: Path, options: Namespace) -> tuple[Table, Tensor]:
         """Another table, and its rows in these coordinates."""
-        table = read_table(
-            path, replace(_read_options(options), sheet=None, header=None, delimiter=None)
-        )
+        table = read_table(path, ReadOptions(None, None, options.decimal, options.encoding, None))
         self.notes += table.notes
-        if table.has_header and (all(map(table.has, self.names)) or self._named):
+        named = self.table is None or self.table.has_header
+        if table.has_header and (named or all(map(table.has, self.names))):
             return table, self.encode(table, [table.find(name) for name in self.names])
         if self.table is not None and len(table.names) == len(self.table.names):
             return table, self.encode(table, self.columns)
@@ -59,10 +58,6 @@ class Source:
                 f"{len(self.names)} columns {', '.join(self.names[:8])}."
             )
         return table, self.encode(table, list(range(len(self.names))))
-
-    @property
-    def _named(self) -> bool:
-        return self.table is None or self.table.has_header
 
     def encode(self, table: Table, columns: list[int]) -> Tensor:
         parts = [
@@ -78,18 +73,14 @@ class Source:
         if self.normalize == "columns":
             if self._standard is None:
                 varies = points.amax(0) > points.amin(0)
-                self._standard = (
-                    points.mean(0),
-                    torch.where(varies, points.std(0, correction=0), 1.0),
-                )
+                deviation = torch.where(varies, points.std(0, correction=0), 1.0)
+                self._standard = points.mean(0), deviation
             return (points - self._standard[0]) / self._standard[1]
         return points
 
     def _codes(self, table: Table, column: int, known: list[str]) -> list[float]:
-        codes, labels = (
-            {key_of(label): float(i) for i, label in enumerate(known)},
-            table.labels(column),
-        )
+        codes = {key_of(label): float(i) for i, label in enumerate(known)}
+        labels = table.labels(column)
         for row, label in enumerate(labels):
             if key_of(label) not in codes:
                 if not label or table is not self.table:
@@ -109,28 +100,17 @@ class Source:
         ]
 
     def describe(self, report: Report) -> None:
-        shown = (
-            ", ".join(self.names)
-            if len(self.names) <= 10
-            else f"{self.names[0]} ... {self.names[-1]}"
-        )
+        names = self.names
+        shown = ", ".join(names) if len(names) <= 10 else f"{names[0]} ... {names[-1]}"
         extent = f"{len(self.points):,} rows" if self.box is None else "a region of factors"
         scaled = f", {self.normalize} normalized" if self.normalize else ""
-        report.lines += [
-            ("Data", f"{self.name}: {extent}{scaled}"),
-            ("Columns", f"{len(self.names)} used: {shown}"),
-        ]
+        report.add("Data", f"{self.name}: {extent}{scaled}")
+        report.add("Columns", f"{len(self.names)} used: {shown}")
         if self.ignored:
-            report.lines.append(("Left out", ", ".join(self.ignored)))
+            report.add("Left out", ", ".join(self.ignored))
         notes = [*(self.table.notes if self.table is not None else []), *self.notes]
         report.lines += [("Note", note) for note in notes]
         report.data.update(data=self.name, columns=self.names, left_out=self.ignored, notes=notes)
-
-
-def _read_options(options: Namespace) -> ReadOptions:
-    return ReadOptions(
-        options.sheet, options.delimiter, options.decimal, options.encoding, options.header
-    )
 
 
 def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -> Source:
@@ -142,7 +122,8 @@ def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -
         return _from_factors(path, options)
     relief = None
     if path.is_file() or options.data not in _BUILT_IN:
-        table = read_table(path, _read_options(options))
+        style = options.sheet, options.delimiter, options.decimal, options.encoding, options.header
+        table = read_table(path, ReadOptions(*style))
     else:
         load, label = _BUILT_IN[options.data]
         data = load()

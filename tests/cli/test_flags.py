@@ -1,0 +1,85 @@
+"""Flags that change how the data is read, what is aimed at, and how long a search runs."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import oracles
+from oracles import Spec, rand
+
+RBF = "--kernel rbf --lengthscale 0.5 --noise 0.1"
+
+
+def test_categorical_columns_are_unordered_levels(eluder):
+    x, soils = rand(7, 1).numpy(), np.array(["clay", "sand", "loam", "Sand", "clay", "7", "7"])
+    Path("s.csv").write_text("soil,x\n" + "\n".join(map("{},{}".format, soils, x[:, 0])))
+    found = eluder.json(f"design s.csv --size 3 {RBF} --categorical soil")
+    levels = np.char.lower(soils)
+    gram = Spec("rbf").gram(x) * np.where(levels[:, None] == levels, 1, 0.5)
+    picks = found["indices"]
+    assert found["gain"] == approx(oracles.best_gain(gram, 0.1, 3))
+    assert found["gain"] == approx(oracles.gain(gram[np.ix_(picks, picks)], 0.1))
+    assert [point[0] for point in found["points"]] == levels[picks].tolist()
+    assert eluder.json(f"design s.csv --size 1 {RBF}")["columns"] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--categorical soil --normalize rows", "would distort"),
+        ("--categorical soil --min-spacing 1", "categories have no distance"),
+        ("--categorical soil,x", "Every column is categorical"),
+        ("--categorical soil --given other.csv", "'peat' is not a category"),
+        ("--encoding klingon", "klingon"),
+        ("--targets other.csv --region all", "both set the targets"),
+        ("--targets none.csv", "none.csv: No such file"),
+        ("--target-noise 1", "needs --region or --targets"),
+    ],
+)
+def test_mistakes(eluder, flags, message):
+    Path("s.csv").write_text("soil,x\nclay,0.5\nsand,1.5\n")
+    Path("other.csv").write_text("soil,x\npeat,0.5\n")
+    assert message in eluder.error(f"design s.csv --size 1 {flags}")
+
+
+def test_the_encoding_holds_for_every_table(eluder):
+    Path("s.csv").write_text("длина,почва\n0.5,глина\n1.5,песок\n", "cp1251")
+    Path("done.csv").write_text("почва,длина\nглина,0.5\n", "cp1251")
+    line = f"design s.csv --size 1 {RBF} --categorical почва --given done.csv"
+    found = eluder.json(line, "--encoding", "cp1251")
+    assert (found["columns"], found["points"]) == (["длина", "почва"], [[1.5, "песок"]])
+    assert "s.csv" in eluder.error(line, "--encoding", "utf-8")
+
+
+@pytest.mark.parametrize(("flag", "target_noise"), [("", 3.0), ("--target-noise 0.01", 0.01)])
+def test_targets_from_a_file(eluder, flag, target_noise):
+    x, targets = np.split(rand(11, 2).numpy(), [8])
+    np.savetxt("s.csv", x, delimiter=",", header="a,b", comments="")
+    np.savetxt("t.csv", targets[:, ::-1], delimiter=",", header="b,a", comments="")
+    found = eluder.json(f"design s.csv --size 2 {RBF} --targets t.csv {flag}")
+
+    def about_targets(picks):
+        return oracles.target_gain(Spec("rbf"), x[picks], np.full(2, 0.1), targets, target_noise)
+
+    best = max(oracles.designs(8, 2), key=about_targets)
+    assert (sorted(found["indices"]), found["criterion"]) == (best, "target_gain")
+    assert found["gain"] == approx(about_targets(best))
+
+
+def test_a_design_that_runs_out_of_time_says_so_and_keeps_a_true_bound(eluder):
+    np.save("x.npy", x := rand(9, 2).numpy())
+    line = f"design x.npy --size 3 {RBF} --time-limit"
+    cut, whole = eluder.json(line, "1e-9"), eluder.json(line, "1e6")
+    best = oracles.best_gain(Spec("rbf").gram(x), 0.1, 3)
+    assert (cut["timed_out"], whole["timed_out"], whole["gain"]) == (True, False, approx(best))
+    assert cut["gain"] - 1e-9 <= best <= cut["upper_bound"]
+    assert "the time limit cut the search short" in eluder.text(line, "1e-9")
+
+
+def test_a_bracket_that_runs_out_of_time_still_holds(eluder):
+    np.save("x.npy", x := rand(7, 1).numpy())
+    found = eluder.json(f"measure x.npy {RBF} --epsilon 0.5 --time-limit 1e-9")["eluder_dimension"]
+    assert found["timed_out"]
+    assert found["lower"] <= oracles.eluder_dimension(Spec("rbf").gram(x), 0.5, 1) <= found["upper"]

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Stationary
 from ..._covariance.profiles import MATERN
 from ..._covariance.recognise import Kernel, as_scalar_covariance
 from ..._posterior.likelihood import MOST_FITTED, Spreads, least_feature_deviance
@@ -36,8 +35,8 @@ def draw_frequencies(
         return torch.where(
             number < count * 2 // 3, normal, MATERN[1.5].frequencies(normal, rng) * own_input
         )
-    covariance = as_scalar_covariance(kernel, normal.new_zeros(1, inputs))
-    if not isinstance(covariance, Stationary):
+    covariance = as_scalar_covariance(kernel, normal.new_zeros(1, inputs)).stationary
+    if covariance is None:
         raise TypeError(
             f"kernel is a {type(kernel).__name__}, which has no Fourier features here. Pass an "
             "RBF or a Matérn kernel, or None."

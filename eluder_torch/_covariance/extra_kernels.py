@@ -21,13 +21,19 @@ def as_active_dims(active_dims: Sequence[int] | None) -> tuple[int, ...] | None:
 
 
 class Categorical(_Base):  # type: ignore[misc, valid-type]
-    """For unordered levels, coded as numbers: 1 for equal levels and `correlation` otherwise.
+    """correlation^c for unordered levels coded as numbers, where c columns differ.
 
-    Several columns multiply. Multiply it with a kernel on the other columns.
+    Multiply it with a kernel on the other columns.
 
     Args:
         correlation: How alike two different levels are, strictly between 0 and 1.
         active_dims: The columns that hold levels; all by default.
+
+    Examples:
+        >>> kernel = et.kernels.Categorical(0.3)
+        >>> x = torch.tensor([[0, 0], [1, 2]], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 4)
+        0.09
     """
 
     def __init__(
@@ -40,9 +46,21 @@ class Categorical(_Base):  # type: ignore[misc, valid-type]
 
     @property
     def correlation(self) -> Tensor:
+        """The present correlation between two different levels, shape ()."""
         return self.raw_correlation.sigmoid()
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        """Evaluate the kernel. Call the kernel itself, which also applies `active_dims`.
+
+        Args:
+            x1: Points, shape (..., n, d).
+            x2: Points, shape (..., m, d).
+            diag: Whether to pair each row of `x1` with the same row of `x2` alone.
+            **params: GPyTorch's other options, which are ignored.
+
+        Returns:
+            The covariances, shape (..., n, m), or (..., n) with `diag`.
+        """
         different = x1 != x2 if diag else x1[..., :, None, :] != x2[..., None, :, :]
         return self.correlation.to(x1) ** different.sum(-1).to(x1)
 
@@ -80,7 +98,18 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
         self.kernel: Any = kernel
 
     def features(self, x: Tensor) -> Tensor:
-        """`transform` on points with any batch dimensions."""
+        """Apply `transform` to points with any batch dimensions.
+
+        Args:
+            x: Points, shape (..., n, d), holding only the active columns.
+
+        Returns:
+            Their features, shape (..., n, p).
+
+        Examples:
+            >>> et.kernels.Transformed(torch.square).features(torch.tensor([[2.0, 3.0]])).tolist()
+            [[4.0, 9.0]]
+        """
         rows = x.flatten(0, -2)
         # Networks need not accept an empty batch, so two made-up rows tell the width.
         # A copy, since a transform may work in place.
@@ -102,6 +131,17 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
         return mapped[: len(rows)].to(x.dtype).reshape(*x.shape[:-1], mapped.shape[-1])
 
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        """Evaluate the kernel. Call the kernel itself, which also applies `active_dims`.
+
+        Args:
+            x1: Points, shape (..., n, d).
+            x2: Points, shape (..., m, d).
+            diag: Whether to pair each row of `x1` with the same row of `x2` alone.
+            **params: GPyTorch's other options, which go to the inner kernel.
+
+        Returns:
+            The covariances, shape (..., n, m), or (..., n) with `diag`.
+        """
         left = self.features(x1)
         right = left if x2 is x1 else self.features(x2)
         if self.kernel is not None:
@@ -109,4 +149,13 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
         return (left * right).sum(-1) if diag else left @ right.mT
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:
+        """Tell GPyTorch how many rows of the covariance matrix each point owns.
+
+        Args:
+            x1: Points, shape (..., n, d).
+            x2: Points, shape (..., m, d).
+
+        Returns:
+            The inner kernel's number of outputs, or 1 without one.
+        """
         return 1 if self.kernel is None else int(self.kernel.num_outputs_per_input(x1, x2))

@@ -27,23 +27,27 @@ def information_gain(
 ) -> Tensor:
     """Return log det(I + K/noise) in nats: twice the mutual information of a Gaussian process.
 
-    The value is exact up to float64 rounding; a `PrecisionWarning` says when that is visible.
-    It is differentiable in the points, the kernel's parameters and the noise.
+    K is the kernel's covariance of `x`, after conditioning on `given`. The value is exact up to
+    float64 rounding; a `PrecisionWarning` says when that is visible. It is differentiable in the
+    points, the kernel's parameters and the noise. Batch dimensions broadcast.
 
     Args:
-        x: Points, shape (..., n, d).
+        x: Points, shape (..., n, d). A vector is n points on a line.
         kernel: Any GPyTorch kernel. None is the inner product of the rows.
         noise: The noise variance: a number, one value a point (..., n), or one a batch (..., 1).
         given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
-        given_noise: Their noise. It defaults to `noise`, unless that is per point.
+        given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to `noise`,
+            unless that is per point.
         method: "slogdet", "cholesky" or "qr". "auto" takes the fastest that is safe.
 
     Returns:
-        Shape (...), in the dtype of `x` (float32 for half types).
+        The gain, shape (...), in the dtype of `x` (float32 for half types).
 
     Examples:
         >>> round(et.information_gain([[1, 0], [0, 1]], noise=1).item(), 4)  # log 4
         1.3863
+        >>> round(et.information_gain([[1, 0]], noise=1, given=[[1, 0]]).item(), 4)  # log 1.5
+        0.4055
     """
     require_choice(method, "method", METHODS)
     request, dtype = check_request(x, kernel, noise, given, given_noise)
@@ -62,11 +66,18 @@ def gain_increments(
     """Return what each point adds to the gain, after `given` and the points before it.
 
     The increment of a point is log(1 + posterior variance/noise), and the increments sum to
-    `information_gain`, whose arguments these are. To score points each on its own, pass
-    `x.unsqueeze(-2)`.
+    `information_gain`. To score points each on its own, pass `x.unsqueeze(-2)`.
+
+    Args:
+        x: Points, shape (..., n, d). A vector is n points on a line.
+        kernel: Any GPyTorch kernel. None is the inner product of the rows.
+        noise: The noise variance: a number, one value a point (..., n), or one a batch (..., 1).
+        given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
+        given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to `noise`,
+            unless that is per point.
 
     Returns:
-        Shape (..., n).
+        The increments in nats, shape (..., n), exact up to float64 rounding.
 
     Examples:
         >>> et.gain_increments([[1, 0], [1, 0]], noise=1).exp().round(decimals=4).tolist()

@@ -34,17 +34,23 @@ class GainLayer(nn.Module):
         return {"kernel": self.kernel, "noise": self.noise, "given": given, "given_noise": variance}
 
     def extra_repr(self) -> str:
+        """Describe the noise, for the layer's `repr`.
+
+        Returns:
+            Its value, or its shape if it is a tensor.
+        """
         shown = self.noise if isinstance(self.noise, float) else f"shape {tuple(self.noise.shape)}"
         return f"noise={shown}"
 
 
 class InformationGain(GainLayer):
-    """`information_gain` as a layer, from (..., n, d) to (...).
+    """`information_gain` as a layer: log det(I + K/noise), from (..., n, d) to (...).
 
     Args:
         kernel: Any GPyTorch kernel, kept as a submodule. None is the inner product of the rows.
-        noise: A number is a fixed setting, a tensor a buffer, and an `nn.Parameter` is trained.
-        method: How the log-determinant is taken.
+        noise: The noise variance. A number is a fixed setting, a tensor of shape (..., n) or
+            (..., 1) is a buffer, and an `nn.Parameter` is trained.
+        method: "slogdet", "cholesky" or "qr". "auto" takes the fastest that is safe.
 
     Examples:
         >>> layer = et.InformationGain(et.kernels.RBF(0.2), noise=0.01)
@@ -62,20 +68,79 @@ class InformationGain(GainLayer):
     def forward(
         self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
     ) -> Tensor:
+        """Return the gain of `x`.
+
+        Args:
+            x: Points, shape (..., n, d). A vector is n points on a line.
+            given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
+            given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to the
+                layer's, unless that is per point.
+
+        Returns:
+            The gain in nats, shape (...).
+
+        Examples:
+            >>> et.InformationGain(noise=1)([[1, 0], [0, 1]]).exp().round().item()
+            4.0
+        """
         return information_gain(x, method=self.method, **self._arguments(given, given_noise))
 
 
 class GainIncrements(GainLayer):
-    """`gain_increments` as a layer, from (..., n, d) to (..., n). See `InformationGain`."""
+    """`gain_increments` as a layer: log(1 + posterior variance/noise) for each point in turn.
+
+    Args:
+        kernel: Any GPyTorch kernel, kept as a submodule. None is the inner product of the rows.
+        noise: The noise variance. A number is a fixed setting, a tensor of shape (..., n) or
+            (..., 1) is a buffer, and an `nn.Parameter` is trained.
+
+    Examples:
+        >>> layer = et.GainIncrements(et.kernels.RBF(0.2), noise=0.01)
+        >>> layer(torch.rand(4, 10, 2)).shape
+        torch.Size([4, 10])
+    """
 
     def forward(
         self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
     ) -> Tensor:
+        """Return what each point adds, after `given` and the points before it.
+
+        Args:
+            x: Points, shape (..., n, d). A vector is n points on a line.
+            given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
+            given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to the
+                layer's, unless that is per point.
+
+        Returns:
+            The increments in nats, shape (..., n).
+
+        Examples:
+            >>> et.GainIncrements(noise=1)([[1, 0], [0, 2]]).exp().round().tolist()
+            [2.0, 5.0]
+        """
         return gain_increments(x, **self._arguments(given, given_noise))
 
 
 class TargetGain(GainLayer):
-    """`target_gain` as a layer, from (..., n, d) to (...). The targets are a buffer."""
+    """`target_gain` as a layer, from (..., n, d) to (...).
+
+    It is the fall in log det(I + Σ/target_noise), where Σ is the covariance at the targets.
+
+    Args:
+        targets: The points whose values matter, shape (..., t, d). They are a buffer.
+        kernel: Any GPyTorch kernel, kept as a submodule. None is the inner product of the rows.
+        noise: The noise variance. A number is a fixed setting, a tensor of shape (..., n) or
+            (..., 1) is a buffer, and an `nn.Parameter` is trained.
+        target_noise: The variance below which errors at the targets stop mattering: a number, or
+            shape (..., t). Near 0, the gain is the information about the exact values. The
+            default is the sum of the targets' prior variances. Then the gain follows the share of
+            that variance which the design removes, which is what a map of the region needs.
+
+    Examples:
+        >>> layer = et.TargetGain([[0.0]], et.kernels.RBF(0.2), noise=0.01)
+        >>> bool(layer([[0.1]]) > layer([[0.9]]))
+        True
+    """
 
     targets: Tensor
     target_noise: Tensor | None
@@ -97,5 +162,20 @@ class TargetGain(GainLayer):
     def forward(
         self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
     ) -> Tensor:
+        """Return the information that `x` gives about the targets.
+
+        Args:
+            x: Points, shape (..., n, d). A vector is n points on a line.
+            given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
+            given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to the
+                layer's, unless that is per point.
+
+        Returns:
+            The gain in nats, shape (...).
+
+        Examples:
+            >>> round(et.TargetGain([[1]], noise=1)([[1]]).item(), 4)  # log(2/1.5)
+            0.2877
+        """
         arguments = self._arguments(given, given_noise)
         return target_gain(x, self.targets, target_noise=self.target_noise, **arguments)

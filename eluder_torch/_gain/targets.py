@@ -48,17 +48,20 @@ def target_gain(
     of the function at the targets. It is differentiable, and in general not submodular.
 
     Args:
-        x: The design, shape (..., n, d).
-        targets: The points whose values matter, shape (..., m, d).
-        kernel: As for `information_gain`, as are `noise`, `given` and `given_noise`.
-        noise: The noise variance of the design's measurements.
-        target_noise: The variance below which errors at the targets stop mattering; one number,
-            or one a target. Near 0, the gain is the information about the exact values. The
+        x: Points, shape (..., n, d). A vector is n points on a line.
+        targets: The points whose values matter, shape (..., t, d).
+        kernel: Any GPyTorch kernel. None is the inner product of the rows.
+        noise: The noise variance: a number, one value a point (..., n), or one a batch (..., 1).
+        target_noise: The variance below which errors at the targets stop mattering: a number, or
+            shape (..., t). Near 0, the gain is the information about the exact values. The
             default is the sum of the targets' prior variances. Then the gain follows the share of
             that variance which the design removes, which is what a map of the region needs.
+        given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
+        given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to `noise`,
+            unless that is per point.
 
     Returns:
-        Shape (...).
+        The gain in nats, shape (...), exact up to float64 rounding.
 
     Examples:
         >>> near, far = [[0.1]], [[0.9]]

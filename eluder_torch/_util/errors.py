@@ -9,15 +9,41 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class EluderWarning(UserWarning):
-    """Base class of every warning that this library gives."""
+    """Base class of every warning that this library gives, so that one filter covers them.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("ignore", et.EluderWarning)
+        ...     gain = et.information_gain([[1.0], [1.0]], noise=1e-30)
+    """
 
 
 class PrecisionWarning(EluderWarning):
-    """float64 cannot resolve the request. Values are estimates; bounds are loose but hold."""
+    """float64 cannot resolve the request. Values are estimates; bounds are loose but hold.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(record=True) as caught:
+        ...     warnings.simplefilter("always", et.PrecisionWarning)
+        ...     gain = et.information_gain([[1.0], [1.0]], noise=1e-30)
+        >>> caught[0].category.__name__
+        'PrecisionWarning'
+    """
 
 
 class MemoryLimitError(ValueError, MemoryError):
-    """A request would not fit in memory, and was refused before allocating."""
+    """A request would not fit in memory, and was refused before allocating.
+
+    It is both a `ValueError` and a `MemoryError`. Its message gives the size and a remedy.
+
+    Examples:
+        >>> try:
+        ...     et.information_gain(torch.zeros(10**6, 1), kernel=et.kernels.RBF(1), noise=1)
+        ... except et.MemoryLimitError:
+        ...     print("too large")
+        too large
+    """
 
 
 def warn(message: str, category: type[EluderWarning] = EluderWarning) -> None:

@@ -29,6 +29,21 @@ def from_model(model: nn.Module, *, output: int | None = None) -> KernelAndNoise
     Args:
         model: It needs `covar_module` and a Gaussian `likelihood`. It is not changed.
         output: Which output, for a model that has a batch of independent ones.
+
+    Returns:
+        A copy of the kernel, and the noise variance.
+
+    Examples:
+        >>> import gpytorch
+        >>> class Model(gpytorch.models.ExactGP):
+        ...     def forward(self, x):
+        ...         covariance = self.covar_module(x)
+        ...         return gpytorch.distributions.MultivariateNormal(0 * x[:, 0], covariance)
+        >>> likelihood = gpytorch.likelihoods.GaussianLikelihood()
+        >>> model = Model(torch.zeros(1, 1), torch.ones(1), likelihood)
+        >>> model.covar_module, likelihood.noise = et.kernels.RBF(0.2), 0.01
+        >>> et.kernels.from_model(model)
+        KernelAndNoise(RBF(lengthscale=0.2, outputscale=1), noise=0.01; taken from a Model)
     """
     if not isinstance(model, gpytorch.models.ExactGP) or not hasattr(model, "covar_module"):
         raise TypeError(

@@ -16,6 +16,12 @@ class KernelAndNoise:
         source: How they were chosen, in words.
         mean: The constant prior mean, if one was fitted.
         log_likelihood: The log marginal likelihood of the measurements, if they were fitted.
+
+    Examples:
+        >>> chosen = et.kernels.guess([[0.0], [1.0], [3.0]])
+        >>> gain = et.information_gain([[0.0]], kernel=chosen.kernel, noise=chosen.noise)
+        >>> round(gain.item(), 3)  # log 101
+        4.615
     """
 
     kernel: Kernel

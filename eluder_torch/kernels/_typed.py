@@ -46,12 +46,18 @@ class _Stationary(gpytorch.kernels.ScaleKernel):  # type: ignore[misc]
 
 
 class RBF(_Stationary):
-    """outputscale · exp(−r²/2), where r is the distance in lengthscales.
+    """outputscale · exp(−r²/2), where r = ‖(x − y)/lengthscale‖.
 
     Args:
-        lengthscale: One number, or one for each column.
+        lengthscale: One positive number, or one for each column used, shape (d,).
         outputscale: The prior variance k(x, x).
-        active_dims: The columns to use; all by default.
+        active_dims: The columns to use, counted from 0; all by default.
+
+    Examples:
+        >>> kernel = et.kernels.RBF(0.5)
+        >>> x = torch.tensor([[0.0], [0.5]], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 4)  # exp(−1/2)
+        0.6065
     """
 
     def __init__(
@@ -66,7 +72,22 @@ class RBF(_Stationary):
 
 
 class Matern(_Stationary):
-    """The Matérn kernel of smoothness `nu`: 0.5, 1.5 or 2.5. Other arguments as for `RBF`."""
+    """outputscale · p(a)·exp(−a), where a = √(2·nu)·‖(x − y)/lengthscale‖.
+
+    p(a) is 1, 1 + a or 1 + a + a²/3, as `nu` is 0.5, 1.5 or 2.5.
+
+    Args:
+        lengthscale: One positive number, or one for each column used, shape (d,).
+        nu: The smoothness: 0.5, 1.5 or 2.5.
+        outputscale: The prior variance k(x, x).
+        active_dims: The columns to use, counted from 0; all by default.
+
+    Examples:
+        >>> kernel = et.kernels.Matern(0.5, nu=0.5)
+        >>> x = torch.tensor([[0.0], [0.5]], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 4)  # exp(−1)
+        0.3679
+    """
 
     def __init__(
         self,
@@ -89,7 +110,18 @@ def stationary_kernel(profile: Profile, lengthscale: Any, **options: Any) -> Ker
 
 
 class Linear(gpytorch.kernels.LinearKernel):  # type: ignore[misc]
-    """outputscale · ⟨x, y⟩, on the columns `active_dims`."""
+    """outputscale · ⟨x, y⟩.
+
+    Args:
+        outputscale: The prior variance of each weight.
+        active_dims: The columns to use, counted from 0; all by default.
+
+    Examples:
+        >>> kernel = et.kernels.Linear(outputscale=2)
+        >>> x = torch.tensor([[1, 2], [3, 4]], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 4)
+        22.0
+    """
 
     def __init__(
         self, *, outputscale: float = 1.0, active_dims: Sequence[int] | None = None
@@ -107,14 +139,34 @@ def _parts(kernels: Sequence[Kernel]) -> Sequence[Kernel]:
 
 
 class Sum(gpytorch.kernels.AdditiveKernel):  # type: ignore[misc]
-    """The same as `a + b`, in a form that a configuration file can name."""
+    """k₁(x, y) + k₂(x, y) + …: `a + b` in a form that a configuration file can name.
+
+    Args:
+        kernels: One or more GPyTorch kernels.
+
+    Examples:
+        >>> kernel = et.kernels.Sum([et.kernels.RBF(1), et.kernels.Linear()])
+        >>> x = torch.tensor([[1], [2]], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 4)  # exp(−1/2) + 2
+        2.6065
+    """
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         super().__init__(*_parts(kernels))
 
 
 class Product(gpytorch.kernels.ProductKernel):  # type: ignore[misc]
-    """The same as `a * b`, in a form that a configuration file can name."""
+    """k₁(x, y) · k₂(x, y) · …: `a * b` in a form that a configuration file can name.
+
+    Args:
+        kernels: One or more GPyTorch kernels.
+
+    Examples:
+        >>> kernel = et.kernels.Product([et.kernels.RBF(1), et.kernels.Categorical(0.5)])
+        >>> x = torch.tensor([[1], [2]], dtype=torch.float64)
+        >>> round(kernel(x).to_dense()[0, 1].item(), 4)  # exp(−1/2)/2
+        0.3033
+    """
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         super().__init__(*_parts(kernels))

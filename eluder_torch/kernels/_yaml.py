@@ -26,13 +26,19 @@ _TYPES: dict[str, tuple[Callable[..., Kernel], tuple[str, ...], tuple[str, ...]]
 def to_yaml(kernel: Kernel, *, noise: float | None = None) -> str:
     """Describe a kernel's present hyperparameters, to 14 digits.
 
-    It takes RBF, Matérn, linear and categorical kernels, ours or GPyTorch's, and their sums and
-    products. Priors and constraints are not kept.
+    Args:
+        kernel: An RBF, Matérn, linear or categorical kernel, ours or GPyTorch's, or sums and
+            products of them, with no batch. Priors and constraints are not kept.
+        noise: A noise variance to store with it.
+
+    Returns:
+        YAML text, for `from_yaml` or the command's `--kernel`.
 
     Examples:
-        >>> text = et.kernels.to_yaml(et.kernels.RBF(0.2), noise=1e-3)
-        >>> et.kernels.from_yaml(text)
-        KernelAndNoise(RBF(lengthscale=0.2, outputscale=1), noise=0.001; read from YAML)
+        >>> print(et.kernels.to_yaml(et.kernels.RBF(0.2), noise=1e-3), end="")
+        format_version: 1
+        kernel: {type: RBF, lengthscale: 0.2, outputscale: 1.0}
+        noise: 0.001
     """
     document = {"format_version": FORMAT_VERSION, "kernel": describe(kernel)}
     if noise is not None:
@@ -41,7 +47,18 @@ def to_yaml(kernel: Kernel, *, noise: float | None = None) -> str:
 
 
 def from_yaml(text: str) -> KernelAndNoise:
-    """Rebuild the kernel, and the noise if there is one, from the text that `to_yaml` writes."""
+    """Rebuild a kernel from the text that `to_yaml` writes. Reading runs no code.
+
+    Args:
+        text: The YAML itself, not a file's name.
+
+    Returns:
+        The kernel, and the noise if the text has one.
+
+    Examples:
+        >>> et.kernels.from_yaml("{kernel: {type: RBF, lengthscale: 0.2}, noise: 1e-3}")
+        KernelAndNoise(RBF(lengthscale=0.2, outputscale=1), noise=0.001; read from YAML)
+    """
     if not isinstance(text, str):
         raise TypeError(f"text is {text!r}. Pass the YAML itself, as in Path(...).read_text().")
     document = load_document(text, "The kernel description", ["kernel"], ["noise"])

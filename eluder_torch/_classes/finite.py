@@ -47,6 +47,20 @@ class FiniteClass(FunctionClass):
         return "FiniteClass({} functions, {} points, {} outputs)".format(*self.values.shape)
 
     def width(self, x: TensorLike, given: TensorLike | None, epsilon: float) -> Tensor:
+        """Return the largest gap at `x` of two functions that agree on `given`. It is exact.
+
+        Args:
+            x: Indices of the query points, shape (m,).
+            given: Indices of the history, shape (n,). It may be empty or None.
+            epsilon: How closely the two functions agree on the history, in Euclidean norm.
+
+        Returns:
+            The widths, shape (m,).
+
+        Examples:
+            >>> et.FiniteClass([[0, 0], [2, 1], [1, 3]]).width([1], [0], 1.0).tolist()
+            [3.0]
+        """
         points, epsilon = self._inputs(x, "x"), as_number(epsilon, "epsilon")
         seen = self._inputs_like(given, "given", points)
         regression = TableRegression(self.values, seen, self.values.new_ones(len(seen)))

@@ -29,9 +29,11 @@ class GeneralizedLinearClass(MatrixClass):
 
     Args:
         link: An increasing, differentiable torch function, applied to each output.
-        slopes: The least and the greatest slope of `link` where θ·x can reach. Upper bounds rely
-            on them. They are checked on a grid, which catches a slip but is no proof.
-        radius: As for `LinearClass`, as are `outputs` and `norm`.
+        slopes: The least and the greatest slope of `link` where θ·x can reach. Upper bounds rely on
+            them. They are checked on a grid, which catches a mistake but is no proof.
+        radius: The bound on θ.
+        outputs: The number of outputs.
+        norm: "frobenius" or "spectral".
 
     Examples:
         >>> logistic = et.GeneralizedLinearClass(torch.sigmoid, (0.19, 0.25))

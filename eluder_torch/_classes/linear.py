@@ -14,6 +14,10 @@ class LinearClass(FeatureClass):
         radius: The bound on θ.
         outputs: The number of outputs.
         norm: "frobenius" or "spectral".
+
+    Examples:
+        >>> et.eluder_dimension(et.LinearClass(outputs=2), torch.eye(3), epsilon=0.5).lower
+        3
     """
 
     _STORED_AS = "LinearClass"

@@ -77,6 +77,19 @@ class FeatureClass(MatrixClass):
     _KEEPS_MEMORY_LIMIT = True
 
     def width(self, x: TensorLike, given: TensorLike | None, epsilon: float) -> Tensor:
+        """Return the largest gap at `x` of two functions that agree on `given`.
+
+        It is exact and differentiable, as `et.width` is. For a `QuadraticClass` with the spectral
+        norm it is only a lower bound: the width of the Frobenius ball inside.
+
+        Args:
+            x: Query points, shape (m, d). Each is taken on its own.
+            given: The history, shape (n, d). It may be empty or None.
+            epsilon: How closely the two functions agree on the history, in Euclidean norm.
+
+        Returns:
+            The widths, shape (m,).
+        """
         return self._scalar_ball().width(x, given, epsilon)
 
     def _bracket(self, domain: Any, search: Search) -> Findings:

@@ -23,6 +23,11 @@ class NetworkClass(ParametricClass):
         radius: The Euclidean radius of the ball, over all those parameters together.
         lipschitz: A bound on ‖f_θ(x) − f_θ′(x)‖/‖θ − θ′‖, if you have proved one. Only covering
             numbers need it.
+
+    Examples:
+        >>> near = et.NetworkClass(torch.nn.Linear(2, 1), radius=0.5)
+        >>> et.eluder_dimension(near, torch.eye(2), epsilon=0.1).lower
+        2
     """
 
     _STORED_AS = "NetworkClass"

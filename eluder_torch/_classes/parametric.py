@@ -27,6 +27,19 @@ class ParametricClass(FunctionClass, ABC):
 
     @detached
     def width(self, x: TensorLike, given: TensorLike | None, epsilon: float) -> Tensor:
+        """Return a lower bound on the width: a gap at `x` of two members that agree on `given`.
+
+        The pair comes from a seeded gradient search, which can miss the widest. The result has no
+        gradient.
+
+        Args:
+            x: Query points, shape (m, d). Each is taken on its own.
+            given: The history, shape (n, d). It may be empty or None.
+            epsilon: How closely the two functions agree on the history, in Euclidean norm.
+
+        Returns:
+            The gaps that were reached, shape (m,).
+        """
         points, epsilon = self._inputs(x, "x"), as_number(epsilon, "epsilon")
         return reached_widths(self, points, self._inputs_like(given, "given", points), epsilon)
 

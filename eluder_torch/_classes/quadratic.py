@@ -22,6 +22,10 @@ class QuadraticClass(FeatureClass):
         outputs: The number of outputs.
         norm: "frobenius" bounds all the matrices together, and "spectral" each on its own. A
             spectral ball is bracketed by the Frobenius balls inside and around it.
+
+    Examples:
+        >>> et.eluder_dimension(et.QuadraticClass(), [[1, 0], [0, 1], [1, 1]], epsilon=0.1).lower
+        3
     """
 
     _STORED_AS = "QuadraticClass"

@@ -21,11 +21,16 @@ from .ball_regression import BallRegression
 
 @dataclass(frozen=True, eq=False)
 class RKHSBall(FunctionClass):
-    """The functions of RKHS norm at most `radius`.
+    """The functions of RKHS norm at most `radius`: {f : ‖f‖ₖ ≤ S}.
 
     Args:
         kernel: A GPyTorch kernel with one output. None gives x ↦ ⟨θ, x⟩ with ‖θ‖ ≤ radius.
         radius: The bound S on the norm. Only ε/S matters to the dimension.
+
+    Examples:
+        >>> ball = et.RKHSBall(et.kernels.RBF(0.2), radius=1.0)
+        >>> et.eluder_dimension(ball, [0.0, 0.5, 1.0], epsilon=0.5).lower
+        3
     """
 
     kernel: Kernel | None = None
@@ -37,6 +42,20 @@ class RKHSBall(FunctionClass):
         object.__setattr__(self, "radius", as_scale(self.radius, "radius"))
 
     def width(self, x: TensorLike, given: TensorLike | None, epsilon: float) -> Tensor:
+        """Return the exact, differentiable `et.width` for this kernel and radius.
+
+        Args:
+            x: Query points, shape (m, d). Each is taken on its own.
+            given: The history, shape (n, d). It may be empty or None.
+            epsilon: How closely the two functions agree on the history, in Euclidean norm.
+
+        Returns:
+            The widths, shape (m,).
+
+        Examples:
+            >>> et.RKHSBall().width([[2, 0]], [[1, 0]], 0.1).round(decimals=6).tolist()
+            [0.2]
+        """
         return width(x, kernel=self.kernel, given=given, epsilon=epsilon, radius=self.radius)
 
     def _bracket(self, domain: Any, search: Search) -> Findings:

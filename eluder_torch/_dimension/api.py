@@ -25,20 +25,27 @@ def eluder_dimension(
 ) -> EluderDimension:
     """Bracket the length of the longest sequence of points, each ε-independent of those before.
 
+    A point is ε-independent of x₁, …, xₙ if two functions of the class have Σ ‖f(xᵢ) − g(xᵢ)‖² ≤
+    ε², yet differ by more than ε at the point.
+
     The lower end is a sequence with witnesses, and the upper a certificate. A bracket on a pool
     says nothing about the region that the pool was drawn from: for that, pass a `Box`.
 
     Args:
         function_class: An `RKHSBall`, `FiniteClass`, `LinearClass`, `QuadraticClass`,
-            `GeneralizedLinearClass` or `NetworkClass`.
-        domain: Candidates, one a row, or a `Box`. A `FiniteClass` brings its own, so takes None.
+            `GeneralizedLinearClass` or `NetworkClass`, or your own `FunctionClass`.
+        domain: Candidates, shape (N, d), or a `Box`. A `FiniteClass` brings its own, so takes None.
         epsilon: The scale below which two functions count as agreeing.
-        restarts: How many more sequences to grow. The default scales with the problem's size.
+        restarts: How many more sequences to grow. For an RKHS, linear or quadratic class the
+            default scales with the problem's size; for others it is 0.
         seed: Seeds this call's own generator.
         time_limit: Seconds after which a looser bracket is returned.
         progress: Whether to show a progress bar. By default, on a terminal.
         memory_limit: Bytes that the search may allocate, for an `RKHSBall`, `LinearClass` or
             `QuadraticClass` on candidates. A low limit can give a looser bracket.
+
+    Returns:
+        The bracket, with its sequence and witnesses.
 
     Examples:
         >>> found = et.eluder_dimension(et.RKHSBall(), [[1.0], [0.5], [0.1]], epsilon=0.5)

@@ -23,7 +23,23 @@ _MOST_BOX_POINTS = 512  # each step looks at every candidate again
 
 
 class FunctionClass:
-    """The base of the classes that `eluder_dimension` takes."""
+    """A set of functions. Subclass it, and define `width`, to measure your own.
+
+    `eluder_dimension` then finds a sequence on a pool or a `Box`, and on a pool the number of
+    different points is the upper end. The lower end is only as right as your `width`. Covering
+    numbers, confidence sets and F-LSVI need more than a width, and raise a `TypeError`.
+
+    Attributes:
+        outputs: How many values a function has at a point.
+
+    Examples:
+        >>> class Tables(et.FunctionClass):  # any value in [0, 1] at each point
+        ...     def width(self, x, given, epsilon):
+        ...         visits = (x[:, None] == given).all(-1).sum(1).double()
+        ...         return (epsilon / visits.sqrt()).clamp_max(1)
+        >>> et.eluder_dimension(Tables(), [0, 1, 1, 2], epsilon=0.5).lower
+        3
+    """
 
     outputs: int = 1
     _STORED_AS = "FunctionClass"  # in saved results
@@ -31,6 +47,21 @@ class FunctionClass:
     _own_points: int | None = None  # how many, for a class that takes no domain
 
     def width(self, x: Tensor, given: Tensor, epsilon: float) -> Tensor:
+        """Return how far two functions of the class can differ at `x`, if they agree on `given`.
+
+            w(x) = sup{‖f(x) − g(x)‖ : f, g in the class, Σ ‖f(xᵢ) − g(xᵢ)‖² ≤ ε²}
+
+        Your own may return less than that, which can only shorten the sequence, but never more. It
+        is called with float64 tensors on the domain's device.
+
+        Args:
+            x: Query points, shape (m, d). Each is taken on its own.
+            given: The history, shape (n, d), where n may be 0.
+            epsilon: How closely the two functions agree on the history, in Euclidean norm.
+
+        Returns:
+            The widths, shape (m,).
+        """
         raise TypeError(f"{type(self).__name__} has no width. Define width(x, given, epsilon).")
 
     def _inputs(self, x: TensorLike, name: str) -> Tensor:

@@ -22,18 +22,25 @@ class EluderDimension(Bracket):
         timed_out: Whether the time limit cut the search short, leaving a looser bracket.
         points: The sequence, shape (lower, d). For a `FiniteClass`, the indices again.
         indices: Its rows in the pool; None on a `Box`.
-        witness: For each step, two functions that show its independence.
+        witness: For each step, two functions that show its independence; for your own class, the
+            widths that it reported.
         function_class: The class that was measured.
         epsilon: The scale ε.
-        epsilon_used: The ε′ ≥ ε at which the sequence is independent. Only for a `FiniteClass`
-            can it be above ε.
+        epsilon_used: The ε′ ≥ ε at which the sequence is independent. Only for a `FiniteClass` can
+            it be above ε.
         certificate: Where `upper` comes from: "exhaustive search", "relaxation", "Theorem 3.1",
             "pool size", "pairs of functions", "prior variance" or "none".
         capped_by_pool: Whether `upper` is just the number of different usable candidates. More
             candidates from the same source might then give a larger dimension.
-        theorem_lower: The lower bound of Theorem 3.2 of Huang et al. (2021), at its best c.
-            None unless the class is an RKHS ball, or lies between two.
+        theorem_lower: The lower bound of Theorem 3.2 of Huang et al. (2021), at its best c. None
+            unless the class is an RKHS ball, or lies between two.
         theorem_upper: The upper bound of their Theorem 3.1, from a certified critical gain.
+        exact: Whether the two ends meet.
+
+    Examples:
+        >>> found = et.eluder_dimension(et.RKHSBall(), torch.eye(2), epsilon=0.5)
+        >>> found.exact, found.points.shape, found.certificate
+        (True, torch.Size([2, 2]), 'pool size')
     """
 
     points: Tensor
@@ -50,21 +57,40 @@ class EluderDimension(Bracket):
     def verify(self) -> bool:
         """Recheck every step of the sequence from its witness, with room for rounding.
 
-        It uses the kernel as it was when measured, and none of the search's code.
+        It evaluates the stored functions, with a kernel as it was when measured, and tests the
+        definition. For your own class it can only ask `width` again, so it does not check that
+        method. The upper end is not rechecked.
+
+        Returns:
+            Whether the lower end holds.
         """
         with torch.no_grad():
             proved = self.witness._proves(self.function_class, self.points, self.epsilon_used)
         return proved and len(self.points) == self.lower and self.epsilon_used >= self.epsilon
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the result and its witness, whole or not at all. The class is not saved."""
+        """Write the result and its witness, whole or not at all. The class is not saved.
+
+        Args:
+            path: The file to write. It holds only tensors and plain values.
+        """
         write_result(self, path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], function_class: FunctionClass) -> "EluderDimension":
         """Read a saved result, running no code from the file.
 
-        `function_class` must be the class that was measured, and the sequence is rechecked.
+        Args:
+            path: A file that `save` wrote.
+            function_class: The class that was measured.
+
+        Returns:
+            The result, once its sequence has passed `verify`.
+
+        Examples:
+            >>> et.eluder_dimension(et.RKHSBall(), torch.eye(2), epsilon=0.5).save("found.pt")
+            >>> et.EluderDimension.load("found.pt", et.RKHSBall()).lower
+            2
         """
         result = cls(**read_result(path, function_class))
         if not result.verify():

@@ -81,7 +81,18 @@ def is_independent(
     """Return whether each point is ε-independent of `given`: whether its `width` exceeds ε.
 
     True is proved by a pair of functions, with room for rounding. A point whose width is within
-    rounding of ε gives False, as a repeat of a given point must. The arguments are `width`'s.
+    rounding of ε gives False, as a repeat of a given point must.
+
+    Args:
+        x: Query points, shape (..., m, d). Each is taken on its own.
+        kernel: A GPyTorch kernel with one output. None is the inner product of the rows.
+        given: The history, shape (..., n, d). It may be empty or None.
+        epsilon: How closely the two functions agree on the history, in Euclidean norm.
+        radius: The bound on the functions' RKHS norm.
+        memory_limit: Bytes that the call may allocate.
+
+    Returns:
+        Booleans, shape (..., m).
 
     Examples:
         >>> et.is_independent([[0, 1], [-1, 0]], given=[[1, 0]], epsilon=0.1).tolist()

@@ -20,13 +20,21 @@ from .._util.checks import TensorLike, as_points
 class Witness(ABC):
     """For each step of a sequence, two functions of the class that show its independence.
 
-    Call it on points to get their differences, in float64. What it holds depends on the class:
+    Call it on points (m, d) to get their differences, in float64. What it holds depends on the
+    class:
 
     - RKHS, linear and quadratic classes: `coefficients` and `centres`. Row t gives the difference
       g = Σ coefficients[t, i]·k(·, centres[i]), or if `centres` is None, g's weights on the
       features. The pair is ±g/2, in the first output. Calls give (steps, m).
-    - Other classes: `first` and `second`, with a row of flattened parameters for each step, or
-      for a `FiniteClass` the functions' indices. Calls give (steps, m, outputs).
+    - Other built-in classes: `first` and `second`, with a row of flattened parameters for each
+      step, or for a `FiniteClass` the functions' indices. Calls give (steps, m, outputs).
+    - Your own class: `widths`, the width that it reported at each step. There are no functions,
+      so a call raises a `TypeError`.
+
+    Examples:
+        >>> found = et.eluder_dimension(et.RKHSBall(), torch.eye(2), epsilon=0.5)
+        >>> (found.witness(found.points).abs() > 0.5).tolist()
+        [[True, False], [False, True]]
     """
 
     _STORED: ClassVar[tuple[str, ...]]  # the fields in a saved result

@@ -23,8 +23,21 @@ def eluder_bound(
 ) -> Bound:
     """Bound the eluder dimension by Osband's Propositions 1 to 4.
 
-    Linear, quadratic and generalised linear classes get Propositions 2, 3 and 4, with the number
-    of points as the `trivial` bound. Other classes get that number, which is Proposition 1.
+    Linear, quadratic and generalised linear classes get Propositions 2, 3 and 4, each of the form
+
+        q·m·e/(e − 1)·log[m·(1 + a²)] + 1,
+
+    where q counts the features, m is 3 unless there is a link, and a grows as radius/ε. Other
+    classes get the number of points, which is Proposition 1.
+
+    Args:
+        function_class: The class of functions.
+        domain: Its inputs: points (N, d), an `et.Box` or a `Ball`. None for a `FiniteClass`.
+        epsilon: The scale ε.
+        as_printed: Give the paper's form, in place of the corrected one.
+
+    Returns:
+        An upper bound, with the number of points as its `trivial` one.
 
     Examples:
         >>> et.theory.eluder_bound(et.LinearClass(), et.theory.Ball(dim=4), epsilon=0.1)
@@ -49,6 +62,18 @@ def log_covering_number(
 
     A ball with P parameters, whose functions lie within D of its centre, needs (1 + 2D/α)^P at
     most. A kernel's ball needs a pool, and a network its `lipschitz`; else the bound is infinite.
+
+    Args:
+        function_class: A built-in class.
+        domain: Its inputs: points (N, d), an `et.Box` or a `Ball`. None for a `FiniteClass`.
+        alpha: The cover's radius α.
+
+    Returns:
+        An upper bound on log N(α).
+
+    Examples:
+        >>> et.theory.log_covering_number(et.LinearClass(), et.theory.Ball(dim=2), alpha=0.5)
+        Bound(3.21888, volume, proved)
     """
     extent, alpha = extent_of(function_class, domain), as_number(alpha, "alpha")
     count, reach, _, members = function_class._cover(extent)
@@ -66,7 +91,19 @@ def log_covering_number(
 
 @detached
 def kolmogorov_dimension(function_class: FunctionClass, domain: Domain = None) -> Bound:
-    """Bound lim sup log N(α)/log(1/α), Osband's Definition 1, by the parameters that matter."""
+    """Bound lim sup log N(α)/log(1/α), Osband's Definition 1, by the parameters that matter.
+
+    Args:
+        function_class: A built-in class.
+        domain: Its inputs: points (N, d), an `et.Box` or a `Ball`. None for a `FiniteClass`.
+
+    Returns:
+        An upper bound. A network's is proved only if it has its `lipschitz`.
+
+    Examples:
+        >>> et.theory.kolmogorov_dimension(et.LinearClass(outputs=2), et.theory.Ball(dim=3))
+        Bound(6, volume, proved)
+    """
     extent = extent_of(function_class, domain)
     count, reach, outputs, members = function_class._cover(extent)
     if members is not None:
@@ -86,9 +123,23 @@ def trace_width(
     outputs: int = 1,
     as_printed: bool = False,
 ) -> torch.Tensor:
-    """max ‖θφ‖ subject to trace(θVθᵀ) ≤ ε², for rows φ (m, p) and V (p, p): Osband's Lemma 7.
+    """max ‖θφ‖ subject to trace(θVθᵀ) ≤ ε²: Osband's Lemma 7.
 
     It is exactly ε·√(φᵀV⁻¹φ). As printed it is an upper bound, √(2·outputs − 1) times larger.
+
+    Args:
+        features: The rows φ, shape (..., m, p).
+        matrix: V, positive definite, shape (p, p).
+        epsilon: The scale ε.
+        outputs: The number of rows of θ.
+        as_printed: Give the paper's form, in place of the corrected one.
+
+    Returns:
+        The widths, in float64, shape (..., m).
+
+    Examples:
+        >>> et.theory.trace_width([[1, 0]], 4 * torch.eye(2), epsilon=0.5).tolist()
+        [0.25]
     """
     rows = as_points(features, "features").double()
     square = as_tensor(matrix, "matrix").to(rows)

@@ -17,13 +17,25 @@ from ._results import Bound
 
 @dataclass(frozen=True, eq=False)
 class Widths:
-    """At each point, the set's width lies between `lower` and `upper`, which may be infinite."""
+    """A bracket on a confidence set's width at each of some points.
+
+    Attributes:
+        lower: The width is at least this, shape (m,).
+        upper: It is at most this, shape (m,). Infinity if nothing is proved.
+
+    Examples:
+        >>> near = et.theory.ConfidenceSet(et.FiniteClass([[0, 0], [0, 2]]), [0], [0.0], beta=1)
+        >>> widths = near.width([0, 1])
+        >>> widths.lower.tolist(), widths.exact
+        ([0.0, 2.0], True)
+    """
 
     lower: Tensor
     upper: Tensor
 
     @property
     def exact(self) -> bool:
+        """Whether the ends meet at every point, to one part in a million."""
         return torch.allclose(self.lower, self.upper, rtol=1e-6, atol=0)
 
 
@@ -31,8 +43,8 @@ class ConfidenceSet:
     """{f in the class : Σ ‖f(xᵢ) − f̂(xᵢ)‖² ≤ β}, where f̂ is the least-squares estimate.
 
     Args:
-        function_class: Any class that `eluder_dimension` takes.
-        x: The observed points, one a row; for a `FiniteClass`, their indices.
+        function_class: A built-in class.
+        x: The observed points, shape (n, d); for a `FiniteClass`, their indices.
         y: The observations, shape (n,) or (n, outputs).
         beta: β, such as `beta_star`'s.
         seed: Seeds the searches that nonlinear classes need.
@@ -81,7 +93,14 @@ class ConfidenceSet:
 
     @detached
     def estimate(self, x: TensorLike) -> Tensor:
-        """f̂ at the points, in float64, shaped like `y`."""
+        """Evaluate the least-squares estimate f̂.
+
+        Args:
+            x: Points, shape (m, d); for a `FiniteClass`, their indices.
+
+        Returns:
+            Float64 values, shape (m,) or (m, outputs) as `y` was.
+        """
         values = self._regression.at(self.function_class._inputs_like(x, "x", self._x))(
             self._member
         )
@@ -93,6 +112,12 @@ class ConfidenceSet:
 
         It is exact for finite classes, and for RKHS and Frobenius balls with one output. Elsewhere
         the lower end is reached by a pair of members, and the upper is proved or infinite.
+
+        Args:
+            x: Points, shape (m, d); for a `FiniteClass`, their indices.
+
+        Returns:
+            Both ends at each point.
         """
         points = self.function_class._inputs_like(x, "x", self._x)
         return Widths(*self._regression.set_widths(self._member, points, min(self.beta, 1e200)))
@@ -104,6 +129,9 @@ class ConfidenceSet:
         Args:
             member: An index into a `FiniteClass`; parameters, of any shape, of a parametric
                 class; or a function of the points, which is taken to be in the class.
+
+        Returns:
+            Whether it is in the class and within β of f̂.
         """
         x = self._x
         if callable(member):

@@ -15,7 +15,16 @@ from ._results import Bound
 
 @dataclass(frozen=True)
 class Ball:
-    """The domain of all feature vectors with `dim` entries and norm at most `radius`."""
+    """The domain of all feature vectors up to a norm: {x : ‖x‖ ≤ radius}.
+
+    Attributes:
+        dim: How many entries they have.
+        radius: The bound on their Euclidean norm.
+
+    Examples:
+        >>> et.theory.Ball(dim=3, radius=2)
+        Ball(dim=3, radius=2.0)
+    """
 
     dim: int
     radius: float = 1.0

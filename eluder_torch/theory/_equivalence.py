@@ -12,6 +12,16 @@ def independence_increment(*, as_printed: bool = False) -> Bound:
 
     It is the c at which the critical gain bounds the eluder dimension in Theorem 3.1, whose proof
     prints log 5/2 for it.
+
+    Args:
+        as_printed: Give the proof's log 5/2.
+
+    Returns:
+        The lower bound log 3/2.
+
+    Examples:
+        >>> et.theory.independence_increment()
+        Bound(at least 0.405465, Lemma 3.4, proved)
     """
     if as_printed:
         return Bound(
@@ -29,11 +39,20 @@ def dimension_from_critical_gain(
 ) -> Bound:
     """The least eluder dimension that Huang's Theorem 3.2 allows.
 
+        dimension > (critical − 1)·(c − log 2)/(log(1 + signal) − log 2)
+
     Args:
         critical: The critical gain at `c` and noise (ε/2S)², or a bracket on it.
         c: Above log 2.
         signal: The largest k(x, x)/noise; above 1.
         as_printed: Take the inequality as strict even when the critical gain is 1.
+
+    Returns:
+        A whole lower bound; 0 if the critical gain is 1.
+
+    Examples:
+        >>> et.theory.dimension_from_critical_gain(50, c=2, signal=100)
+        Bound(at least 17, Theorem 3.2, proved)
     """
     least = critical.lower if isinstance(critical, Bracket) else critical
     least = as_count(least, "critical", least=1)

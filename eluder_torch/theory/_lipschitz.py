@@ -21,6 +21,14 @@ def tabular_lipschitz(
         horizon: The length of an episode.
         own_only: Compare only this MDP's own next-state distributions, as the paper defines K.
             Theorem 1 compares those of two MDPs, so it needs the default.
+
+    Returns:
+        K, for this one MDP.
+
+    Examples:
+        >>> stay = torch.eye(2)[:, None]
+        >>> round(et.theory.tabular_lipschitz(stay, [[0], [1]], horizon=2).value, 4)
+        0.7071
     """
     moves = as_tensor(transitions, "transitions").double()
     pay = as_tensor(rewards, "rewards").to(moves)
@@ -90,6 +98,13 @@ def lqr_lipschitz(
         cost: A, square. The reward is −(s, a)ᵀ·A·(s, a).
         horizon: The length of an episode.
         state_bound: C, the radius of the ball.
+
+    Returns:
+        2Cλ₁, marked as not proved.
+
+    Examples:
+        >>> et.theory.lqr_lipschitz([[1, 1]], torch.eye(2), horizon=2, state_bound=1)
+        Bound(3, Appendix D, not proved)
     """
     value = 2 * as_number(state_bound, "state_bound") * _riccati(dynamics, cost, horizon)[3]
     return Bound(value, "Appendix D", False, "Projection onto the ball can make the value steeper.")
@@ -102,6 +117,20 @@ def measured_lqr_slope(
     """An estimate of the steepest slope of a bounded LQR's value, for comparing with 2Cλ₁.
 
     It is the largest gradient at 20,000 random states, under the Riccati policy and with no noise.
+
+    Args:
+        dynamics: B, shape (states, states + actions). The next state is B·(s, a).
+        cost: A, square. The reward is −(s, a)ᵀ·A·(s, a).
+        horizon: The length τ of an episode.
+        state_bound: C, the radius of the ball.
+        seed: Seeds the states.
+
+    Returns:
+        The largest slope seen, which can fall short of the steepest.
+
+    Examples:
+        >>> round(et.theory.measured_lqr_slope([[1, 1]], torch.eye(2), horizon=2, state_bound=1), 2)
+        3.0
     """
     moves, price, gains, _ = _riccati(dynamics, cost, horizon)
     radius, generator = as_number(state_bound, "state_bound"), make_generator(seed)

@@ -22,6 +22,8 @@ def beta_star(
 ) -> Bound:
     """β* of Osband's equation (7): its sets hold the truth at all times with chance 1 − 2δ.
 
+        β* = 8σ²·log(N/δ) + 2αt·(8C + σ·√(8·log(4t²/δ))) + 4αtσ√n
+
     Args:
         log_cover: The log of the class's covering number at radius `alpha`, at every point.
         steps: The time t; the set then rests on t − 1 observations.
@@ -31,6 +33,13 @@ def beta_star(
         value_bound: C, a bound on ‖f(x)‖.
         outputs: n. The noise has a norm of about σ√n, which the printed form leaves out.
         as_printed: Leave out that term, 4αtσ√n.
+
+    Returns:
+        β*, with those three `terms`.
+
+    Examples:
+        >>> et.theory.beta_star(2.0, steps=100, delta=0.05, alpha=0, noise_std=0.5, value_bound=1)
+        Bound(9.99146, Proposition 5, proved)
     """
     t, delta = as_count(steps, "steps", least=1), as_probability(delta, "delta")
     alpha, sigma = (
@@ -71,9 +80,26 @@ def episode_betas(
 ) -> list[float]:
     """The radius β for each episode of Osband's Algorithm 2, UCRL-Eluder.
 
-    Episode k uses the cover at α = 1/k², so `log_cover` is a function of α. A new cover needs a
-    new union bound, so δ is split as δ/(k(k + 1)), and a running maximum keeps β from falling, as
-    Lemma 1 needs. `as_printed` does neither. The other arguments are those of `beta_star`.
+    Episode k uses `beta_star` with the cover at α = 1/k². A new cover needs a new union bound, so δ
+    is split as δ/(k(k + 1)), and a running maximum keeps β from falling, as Lemma 1 needs.
+
+    Args:
+        log_cover: The log covering number, as a function of α.
+        episodes: How many episodes.
+        horizon: The length τ of an episode.
+        delta: The chance δ.
+        noise_std: σ, for σ-sub-Gaussian noise.
+        value_bound: C, a bound on ‖f(x)‖.
+        outputs: The number n of outputs.
+        as_printed: Neither split δ nor take the maximum, and use the printed β*.
+
+    Returns:
+        One β for each episode.
+
+    Examples:
+        >>> options = {"horizon": 5, "delta": 0.05, "noise_std": 0, "value_bound": 1}
+        >>> et.theory.episode_betas(lambda alpha: 2.0, episodes=3, **options)
+        [16.0, 24.0, 24.0]
     """
     delta, horizon = as_probability(delta, "delta"), as_count(horizon, "horizon", least=1)
     betas = [
@@ -102,6 +128,8 @@ def large_width_bound(
 ) -> Bound:
     """Osband's Lemma 1: at how many steps of a run the confidence set is wider than ε.
 
+        steps ≤ (4β/ε² + τ)·dimension
+
     Each step is judged by the set from the start of its own episode. The printed sum is shifted by
     one step, and is false that way.
 
@@ -111,6 +139,13 @@ def large_width_bound(
         epsilon: ε.
         horizon: The length τ of an episode.
         steps: The length of the run, which is the trivial bound.
+
+    Returns:
+        An upper bound on that count.
+
+    Examples:
+        >>> et.theory.large_width_bound(3, beta=1, epsilon=0.5, horizon=4)
+        Bound(60, Lemma 1, proved)
     """
     epsilon, horizon = as_number(epsilon, "epsilon"), as_count(horizon, "horizon", least=1)
     size = as_dimension(dimension, epsilon)
@@ -133,9 +168,24 @@ def width_sum_bound(
     value_bound: float,
     as_printed: bool = False,
 ) -> Bound:
-    """Osband's Proposition 6: the sum of the widths over a run of T `steps`.
+    """Osband's Proposition 6: the sum of the confidence sets' widths over a run.
 
-    `dimension` is at ε = 1/T. A width can reach 2C, where C is `value_bound`; as printed, C.
+        Σ widths ≤ 1 + 2τC·dimension + 4·√(β·dimension·T)
+
+    Args:
+        dimension: The eluder dimension at ε = 1/T: a number, a `Bound`, or a bracket's upper end.
+        beta: The last and largest β.
+        steps: The length T of the run.
+        horizon: The length τ of an episode.
+        value_bound: C, a bound on ‖f(x)‖.
+        as_printed: Take C for the largest width, which can reach 2C.
+
+    Returns:
+        An upper bound, with those three `terms`.
+
+    Examples:
+        >>> et.theory.width_sum_bound(4, beta=1, steps=10_000, horizon=5, value_bound=1)
+        Bound(841, Proposition 6, proved)
     """
     steps, horizon = as_count(steps, "steps", least=1), as_count(horizon, "horizon", least=1)
     size = as_dimension(dimension, 1 / steps)

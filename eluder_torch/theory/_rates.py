@@ -30,6 +30,9 @@ def gain_rate(kernel: Kernel | None = None, *, dim: int, beta: float | None = No
         dim: The number of columns.
         beta: In place of a kernel, the exponent of polynomial eigendecay, for Huang's Lemma 4.4.
 
+    Returns:
+        The rate in T, with its source.
+
     Examples:
         >>> str(et.theory.gain_rate(et.kernels.RBF(0.2), dim=2))
         '(log T)^3, up to a constant'
@@ -58,7 +61,21 @@ def gain_rate(kernel: Kernel | None = None, *, dim: int, beta: float | None = No
 
 
 def critical_gain_rate(*, dim: int, beta: float) -> Rate:
-    """How the critical gain grows as the noise falls, under polynomial eigendecay."""
+    """How the critical gain grows as the noise falls, under polynomial eigendecay.
+
+    By Huang's Lemma 4.4, the exponent is (β + d)/(β·(β − 1)).
+
+    Args:
+        dim: The number d of columns.
+        beta: The exponent β in the eigendecay λ_i ∝ i^(−β); above 2 + 1/d.
+
+    Returns:
+        The rate in 1/noise.
+
+    Examples:
+        >>> et.theory.critical_gain_rate(dim=1, beta=5).exponent
+        0.3
+    """
     beta, dim = _decay(beta, dim)
     return Rate("1/noise", (beta + dim) / (beta * (beta - 1)), None, "Lemma 4.4")
 
@@ -66,7 +83,20 @@ def critical_gain_rate(*, dim: int, beta: float) -> Rate:
 def covering_rate(*, dim: int, beta: float, as_printed: bool = False) -> Rate:
     """How an RKHS ball's log covering number grows as the cover's radius α falls.
 
-    The paper prints the radius as 1/ε for ε, which turns the exponent's sign.
+    By Huang's Lemma 4.4, the exponent is 2/(β − 1). The paper prints the radius as 1/ε for ε, which
+    turns its sign.
+
+    Args:
+        dim: The number d of columns.
+        beta: The exponent β in the eigendecay λ_i ∝ i^(−β); above 2 + 1/d.
+        as_printed: Give the paper's form, in place of the corrected one.
+
+    Returns:
+        The rate in 1/α.
+
+    Examples:
+        >>> et.theory.covering_rate(dim=1, beta=5).exponent
+        0.5
     """
     exponent = 2 / (_decay(beta, dim)[0] - 1)
     if as_printed:
@@ -77,7 +107,17 @@ def covering_rate(*, dim: int, beta: float, as_printed: bool = False) -> Rate:
 
 @dataclass(frozen=True)
 class RegretRates:
-    """The rates of Huang's equations (1) and (2), and `smaller`: "KOVI", "F-LSVI" or "neither"."""
+    """The regret rates of two algorithms, from `regret_rates`.
+
+    Attributes:
+        kovi: The rate of Huang's equation (1).
+        f_lsvi: The rate of equation (2).
+        smaller: "KOVI", "F-LSVI" or "neither".
+
+    Examples:
+        >>> et.theory.regret_rates(dim=1, beta=7).kovi.exponent
+        0.75
+    """
 
     kovi: Rate
     f_lsvi: Rate
@@ -87,8 +127,20 @@ class RegretRates:
 def regret_rates(*, dim: int, beta: float, as_printed: bool = False) -> RegretRates:
     """The regret rates of KOVI and F-LSVI under polynomial eigendecay.
 
-    The paper concludes that KOVI's is smaller whenever β is far above the dimension, which
-    `as_printed` takes as ten times. That fails from 17 dimensions on.
+    Their exponents are ½ + (d + 1)/(d + β) and ½ + (17β + 10d)/(β·(β − 1)). The paper concludes
+    that KOVI's is smaller whenever β is far above the dimension. That fails from 17 dimensions on.
+
+    Args:
+        dim: The number d of columns.
+        beta: The exponent β in the eigendecay λ_i ∝ i^(−β); above 2 + 1/d.
+        as_printed: Name KOVI as the smaller whenever β is at least ten times the dimension.
+
+    Returns:
+        Both rates in T, and which is smaller.
+
+    Examples:
+        >>> et.theory.regret_rates(dim=20, beta=1000).smaller
+        'F-LSVI'
     """
     beta, dim = _decay(beta, dim)
     kovi, f_lsvi = (dim + 1) / (dim + beta), (10 * (beta + dim) + 7 * beta) / (beta * (beta - 1))
@@ -104,9 +156,18 @@ def regret_rates(*, dim: int, beta: float, as_printed: bool = False) -> RegretRa
 
 @dataclass(frozen=True)
 class Eigendecay:
-    """An estimate of β in λ_i ∝ i^(−β), with the `r_squared` of its fit over the ranks `ranks`.
+    """An estimate of β in λ_i ∝ i^(−β), from `fit_eigendecay`.
 
     Decay that is faster than any power, as an RBF kernel's is, shows as a large β and a poor fit.
+
+    Attributes:
+        beta: The fitted exponent.
+        r_squared: The share of the log eigenvalues' variance that the fit explains.
+        ranks: The first and the last rank that were fitted, counting from 1.
+
+    Examples:
+        >>> et.theory.fit_eigendecay(et.kernels.Matern(0.5), torch.linspace(0, 1, 100)).ranks
+        (5, 25)
     """
 
     beta: float
@@ -116,9 +177,21 @@ class Eigendecay:
 
 @detached
 def fit_eigendecay(kernel: Kernel | None, x: TensorLike) -> Eigendecay:
-    """Fit a power law to the spectrum of a kernel on sample points (n, d).
+    """Fit a power law to the spectrum of a kernel, by least squares on the logarithms.
 
     It uses ranks n/20 to n/4: earlier eigenvalues feel the lengthscale, and later the sampling.
+
+    Args:
+        kernel: A GPyTorch kernel with one output. None is the inner product of the rows.
+        x: A sample of the domain, shape (n, d), with n of 20 or more.
+
+    Returns:
+        An estimate of the exponent, and how well it fits.
+
+    Examples:
+        >>> rough = et.kernels.Matern(0.5, nu=0.5)
+        >>> round(et.theory.fit_eigendecay(rough, torch.linspace(0, 1, 200)).beta)
+        2
     """
     points = as_points(x, "x", batched=False).double()
     what = f"The spectrum of {len(points):,} points"

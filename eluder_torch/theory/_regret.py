@@ -36,6 +36,11 @@ class Family:
             from `eluder_dimension`, whose upper end is used. The default is the closed form.
         log_cover: The log covering number at α = 1/T². The default is the closed form.
         outputs: How many outputs the functions have. Only a `NetworkClass` needs to be told.
+
+    Examples:
+        >>> family = et.theory.Family(et.LinearClass(), et.theory.Ball(2), 1.0, noise_std=0.1)
+        >>> family.value_bound, family.domain.dim
+        (1.0, 2)
     """
 
     function_class: FunctionClass
@@ -100,8 +105,27 @@ def psrl_regret_bound(
 ) -> Bound:
     """Osband's Theorem 1: PSRL's Bayesian regret after T `steps`, term by term.
 
-    `lipschitz` is a K of condition (3) that holds for every MDP in the class; as printed, its mean
-    under the prior. Neither form is fully proved, and the result says so.
+        regret ≤ 2C_R + 2K·C_P + D(rewards) + K·D(transitions)
+
+    D is `width_sum_bound` at the `beta_star` for δ = 1/8T and α = 1/T².
+
+    Args:
+        rewards: The family of mean rewards.
+        transitions: The family of mean next states.
+        steps: The length T of the run.
+        horizon: The length τ of an episode.
+        lipschitz: A K of condition (3) that holds for every MDP in the class; as printed, its mean
+            under the prior.
+        as_printed: Give the paper's form, in place of the corrected one.
+
+    Returns:
+        The bound with its `terms`. Neither form is fully proved, and the result says so.
+
+    Examples:
+        >>> family = et.theory.Family(et.LinearClass(), et.theory.Ball(2), 1.0, noise_std=0.1)
+        >>> bound = et.theory.psrl_regret_bound(family, family, steps=10**7, horizon=5, lipschitz=1)
+        >>> bound.vacuous, bound.proved
+        (False, False)
     """
     _require_families(rewards, transitions)
     steps, horizon = _as_steps(steps), as_count(horizon, "horizon", least=1)
@@ -125,7 +149,22 @@ def psrl_regret_bound(
 def psrl_regret_rate(
     rewards: Family, transitions: Family, *, steps: int, lipschitz: float | Bound
 ) -> Rate:
-    """Osband's Corollary 1: √T, with the factor σ_R·√(d_K·d_E) + K·σ_P·√(d_K·d_E) at T `steps`."""
+    """Osband's Corollary 1: √T, with the factor σ_R·√(d_K·d_E) + K·σ_P·√(d_K·d_E) at T `steps`.
+
+    Args:
+        rewards: The family of mean rewards.
+        transitions: The family of mean next states.
+        steps: The T at which the eluder dimensions d_E are taken.
+        lipschitz: K, as for `psrl_regret_bound`.
+
+    Returns:
+        The rate in T, marked as not proved.
+
+    Examples:
+        >>> family = et.theory.Family(et.LinearClass(), et.theory.Ball(2), 1.0, noise_std=0.1)
+        >>> et.theory.psrl_regret_rate(family, family, steps=1000, lipschitz=1).exponent
+        0.5
+    """
     _require_families(rewards, transitions)
     steps, factor = _as_steps(steps), 0.0
     for family, weight in ((rewards, 1.0), (transitions, as_size(lipschitz, "lipschitz"))):
@@ -138,7 +177,20 @@ def psrl_regret_rate(
 
 
 def lqr_regret_rate(*, dim: int, noise_std: float, lipschitz: float | Bound) -> Rate:
-    """Osband's Corollary 2: √T, with the factor σ·C·λ₁·n², where `lipschitz` is 2Cλ₁."""
+    """Osband's Corollary 2: √T, with the factor σ·C·λ₁·n².
+
+    Args:
+        dim: The number n of state coordinates.
+        noise_std: σ, for σ-sub-Gaussian noise.
+        lipschitz: 2Cλ₁, as from `lqr_lipschitz`.
+
+    Returns:
+        The rate in T, marked as not proved.
+
+    Examples:
+        >>> et.theory.lqr_regret_rate(dim=2, noise_std=0.5, lipschitz=3).factor
+        3.0
+    """
     factor = (
         as_number(noise_std, "noise_std", allow_zero=True) * as_size(lipschitz, "lipschitz") / 2
     )
@@ -161,7 +213,10 @@ def gp_ucb_regret_bound(
 ) -> Bound:
     """GP-UCB's regret after T `steps`, with chance 1 − δ, when the function is drawn from the GP.
 
-    It is Theorem 1 of Srinivas et al. (2009), for β_t = 2·log(N·t²·π²/6δ) on N arms.
+    It is Theorem 1 of Srinivas et al. (2009), for β_t = 2·log(N·t²·π²/6δ) on N arms. With v the
+    largest k(x, x),
+
+        regret ≤ 2·√(T·β_T·γ_T·v/log(1 + v/noise)).
 
     Args:
         arms: Shape (N, d).
@@ -172,6 +227,13 @@ def gp_ucb_regret_bound(
         gain: An upper bound on γ_T with repeats, in this library's units. By default one is
             certified here.
         time_limit: Seconds for that certificate.
+
+    Returns:
+        An upper bound, whose `note` gives the γ_T that was used.
+
+    Examples:
+        >>> et.theory.gp_ucb_regret_bound(torch.eye(3), noise=0.01, steps=1000, delta=0.1).vacuous
+        False
     """
     steps, delta = as_count(steps, "steps", least=1), as_probability(delta, "delta")
     generator, clock = make_generator(0), Clock(time_limit)

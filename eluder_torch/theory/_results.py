@@ -17,6 +17,11 @@ class Bound:
         trivial: A bound that needs no theory, for comparison; infinity if there is none.
         scale: The ε or α at which it was computed. It holds there and above; 0 if everywhere.
         is_lower: Whether it is a lower bound, and not an upper one.
+
+    Examples:
+        >>> bound = et.theory.eluder_bound(et.LinearClass(), torch.eye(3), epsilon=0.1)
+        >>> bound.proved, bound.trivial, bound.vacuous
+        (True, 3, True)
     """
 
     value: float
@@ -57,6 +62,10 @@ class Rate:
         factor: The known dependence on the problem, for comparing one problem with another.
         proved: False if that result is false or has no full proof.
         note: Why it is not proved, or what it assumes.
+
+    Examples:
+        >>> str(et.theory.covering_rate(dim=1, beta=5))
+        '(1/alpha)^0.5, up to a constant and logarithms'
     """
 
     variable: str

@@ -43,21 +43,26 @@ class FLSVI(ValueIteration):
 
     A point's sensitivity is the largest (f(z) − f′(z))²/max(‖f − f′‖², β) on the data. Each is kept
     with chance `oversampling` times that, and weighted to make up. The bonus is the largest gap
-    between two members within 2√β of each other on that sample. β is as for `KOVI`, squared.
+    between two members within 2√β of each other on that sample. √β is `confidence_scale` times the
+    range of the values times √(gain + 2·log(1/δ)); a table has 2·log(functions) for the gain.
 
     For a table, an RKHS ball, a linear class or a Frobenius quadratic one, all three are exact. For
-    others the fit is a local search, and the rest comes from the class linearised at its centre.
+    others the fit is a local search, and the rest comes from the class linearised at its centre. So
+    a centre with no gradient, such as a network of zeros, gives little or no bonus.
 
     Args:
         env: An environment with discrete actions.
-        seed: Seeds the agent's own generator.
-        function_class: Any class with one output that `et.eluder_dimension` takes, holding the
-            action values. It sees rows (observation, action). A `FiniteClass` has the point
-            state·actions + action. With discrete observations the default is all tables.
+        function_class: Any built-in class with one output, holding the action values. It sees rows
+            (observation, action). A `FiniteClass` has the point state·actions + action. With
+            discrete observations the default is all tables.
         features: A function from such rows (n, d) to the rows that the class sees instead.
-        oversampling: See above. `math.inf` keeps every point, as the paper's constants would.
+        oversampling: Multiplies each point's chance of being kept. `math.inf` keeps every point, as
+            the paper's constants would.
         confidence_scale: Multiplies √β. The practical form has a small one.
-        reward_range: As for `KOVI`, as are `delta` and `horizon`.
+        reward_range: The least and the greatest mean reward, by which values are clipped.
+        delta: The δ in β.
+        horizon: The length of an episode; by default, the environment's limit.
+        seed: Seeds the agent's own generator.
 
     Examples:
         >>> et.agents.FLSVI(et.envs.RiverSwim(), confidence_scale=0.003)

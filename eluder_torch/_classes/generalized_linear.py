@@ -85,21 +85,18 @@ class GeneralizedLinearClass(MatrixClass):
             )
 
     def _bracket(self, domain: Any, search: Search) -> Findings:
-        (least, greatest), generator, clock = self.slopes, search.generator, search.clock
+        least, condition = self.slopes[0], self.slopes[1] / self.slopes[0]
         # Agreement within ε means agreement within ε/slope before the link.
         unit = width_unit(search.epsilon / least, self.radius)
-        space = check_space(domain, None, unit, generator)
+        space = check_space(domain, None, unit, search.generator)
         x, whole = space.pool.points, space.box is None
         self._check_slopes(largest_norm(domain if isinstance(domain, Box) else x))
-        with clock.share(0.7):
+        with search.clock.share(0.7):
             found = self._longest(x, whole, search)
         if len(found.points) < min(found.uppers.values()):
             usable = distinct_points(x, whole)
             pool, picks = space.pool.subset(usable), torch.searchsorted(usable, found.indices)
-            proved = certified_uppers(
-                space, pool, picks.tolist(), generator, clock, greatest / least
-            )
-            found.uppers.update(proved)
+            found.uppers.update(certified_uppers(space, pool, picks.tolist(), search, condition))
         return found
 
     def _width_ceilings(self, x: Tensor, given: Tensor, epsilon: float) -> Tensor:

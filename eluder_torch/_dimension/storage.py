@@ -47,20 +47,21 @@ def write_result(result: Any, path: str | os.PathLike[str]) -> None:
 def read_result(path: str | os.PathLike[str], function_class: FunctionClass) -> dict[str, Any]:
     require_class(function_class)
     try:
-        stored = torch.load(path, map_location=_device_of(function_class), weights_only=True)
+        stored = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
         stored = None
     if not isinstance(stored, dict) or "witness" not in stored:
         raise ValueError(f"{path} is not a saved result. Write one with EluderDimension.save.")
     require_version(stored.get("format_version"), str(path))
+    device = _device_of(function_class)
     try:
-        fields, then = {name: stored[name] for name in _FIELDS}, stored["fingerprint"].cpu()
+        fields, then = _moved({n: stored[n] for n in _FIELDS}, device), stored["fingerprint"]
         if stored["function_class"] != function_class._STORED_AS:
             raise TypeError(
                 f"{path} was measured on a {stored['function_class']}, but function_class is a "
                 f"{function_class._STORED_AS}. Pass the class that was measured."
             )
-        witness = function_class._read_witness(stored["witness"], fields["points"])
+        witness = function_class._read_witness(_moved(stored["witness"], device), fields["points"])
     except KeyError as error:
         raise ValueError(f"{path} has no {error}, so it is damaged. Measure again.") from None
     now = _fingerprint(function_class, witness, fields["points"])
@@ -70,6 +71,10 @@ def read_result(path: str | os.PathLike[str], function_class: FunctionClass) -> 
             "was measured, with the same parameters and radius."
         )
     return {**fields, "function_class": function_class, "witness": witness}
+
+
+def _moved(fields: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in fields.items()}
 
 
 def _device_of(function_class: FunctionClass) -> torch.device:

@@ -18,6 +18,7 @@ from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal
 from .._util.clock import Clock
 from .._util.memory import chunks
+from .searches.findings import Search
 
 _FIRST_RHO = 0.15
 _STEP = 2.0
@@ -40,12 +41,7 @@ class Opening(NamedTuple):
 
 
 def certified_uppers(
-    space: Space,
-    pool: Pool,
-    picks: list[int],
-    generator: torch.Generator,
-    clock: Clock,
-    condition: float = 1.0,
+    space: Space, pool: Pool, picks: list[int], search: Search, condition: float = 1.0
 ) -> dict[str, int | float]:
     """Bounds by name, for sequences in which each width exceeds ε/`condition`.
 
@@ -61,9 +57,10 @@ def certified_uppers(
         return {"prior variance": 0}
     else:
         least, pool = max(envelope.least, needed), pool if len(pool) else space.pool
-    relaxation = space.relaxation(pool, Limits(), picks, generator)
+    relaxation = space.relaxation(pool, Limits(), picks, search.generator)
     opening = Opening(least / unit, least_pair_determinant(pool) if space.box is None else 0.0)
-    return {"relaxation": _least_length(relaxation, unit, opening, len(picks), condition, clock)}
+    bound = _least_length(relaxation, unit, opening, len(picks), condition, search.clock)
+    return {"relaxation": bound}
 
 
 def least_pair_determinant(pool: Pool) -> float:
@@ -91,7 +88,6 @@ def _least_length(
     clock: Clock,
 ) -> int | float:
     """Search over ρ for the least bound. It stops on meeting `known`, a length that is reached."""
-
     paired: list[int | float] = []
 
     def crossing(rho: float) -> float:

@@ -151,25 +151,20 @@ def _geometries(
         yield geometry_of(covariance, history, queries.double(), unit)
 
 
-def _warn_unresolved(share: float) -> None:
-    warn(
-        f"epsilon is too small for float64 beside radius and the kernel's largest variance: widths "
-        f"may be off by {min(share, 1):.1%} or so. Raise epsilon, rescale the points, or use "
-        "explicit features.",
-        PrecisionWarning,
-    )
-
-
 def _squared_ratio(geometry: Geometry) -> Tensor:
     """(w/ε)². The value comes from the spectrum, and the derivatives from a surrogate."""
     with torch.no_grad():
         spectrum = geometry.spectrum()
         rho = spectrum.best_rho()
         value = spectrum.objective(rho)
-        if isinstance(geometry, GramGeometry) and value.numel():
-            share = spectrum.gram_error(rho, value).max().item()
-            if share > 1e-3:
-                _warn_unresolved(share)
+    rounds = isinstance(geometry, GramGeometry) and value.numel()
+    if rounds and (share := spectrum.gram_error(rho, value).max().item()) > 1e-3:
+        warn(
+            "epsilon is too small for float64 beside radius and the kernel's largest variance: "
+            f"widths may be off by {min(share, 1):.1%} or so. Raise epsilon, rescale the points, "
+            "or use explicit features.",
+            PrecisionWarning,
+        )
     if not needs_graph(*(t for t in vars(geometry).values() if isinstance(t, Tensor))):
         return value
     if isinstance(geometry, FeatureGeometry):

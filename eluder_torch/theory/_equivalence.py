@@ -24,13 +24,8 @@ def independence_increment(*, as_printed: bool = False) -> Bound:
         Bound(at least 0.405465, Lemma 3.4, proved)
     """
     if as_printed:
-        return Bound(
-            math.log(5 / 2),
-            "proof of Theorem 3.1 as printed",
-            False,
-            "It is a misprint.",
-            is_lower=True,
-        )
+        source = "proof of Theorem 3.1 as printed"
+        return Bound(math.log(5 / 2), source, False, "It is a misprint.", is_lower=True)
     return Bound(math.log(3 / 2), "Lemma 3.4", is_lower=True)
 
 

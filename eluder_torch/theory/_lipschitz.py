@@ -59,11 +59,8 @@ def _riccati(
     """The checked system, its optimal gains from the first step on, and the largest eigenvalue."""
     moves = as_tensor(dynamics, "dynamics").double()
     price = as_tensor(cost, "cost").to(moves)
-    if (
-        moves.ndim != 2
-        or not 0 < len(moves) <= moves.shape[1]
-        or price.shape != (moves.shape[1],) * 2
-    ):
+    shaped = moves.ndim == 2 and 0 < len(moves) <= moves.shape[1]
+    if not shaped or price.shape != (moves.shape[1],) * 2:
         raise ValueError(
             f"dynamics has shape {tuple(moves.shape)} and cost {tuple(price.shape)}. Pass "
             "(states, states + actions), and a square matrix of side states + actions."

@@ -42,18 +42,14 @@ def beta_star(
         Bound(9.99146, Proposition 5, proved)
     """
     t, delta = as_count(steps, "steps", least=1), as_probability(delta, "delta")
-    alpha, sigma = (
-        as_number(v, n, allow_zero=True) for v, n in ((alpha, "alpha"), (noise_std, "noise_std"))
-    )
+    alpha = as_number(alpha, "alpha", allow_zero=True)
+    sigma = as_number(noise_std, "noise_std", allow_zero=True)
     largest = as_number(value_bound, "value_bound", allow_zero=True)
     root = math.sqrt(as_count(outputs, "outputs", least=1))
-    cover = as_size(log_cover, "log_cover", alpha)
+    cover, tail = as_size(log_cover, "log_cover", alpha), math.sqrt(8 * math.log(4 * t**2 / delta))
     terms = {
         "estimation": 8 * sigma**2 * (cover - math.log(delta)) if sigma else 0.0,
-        "discretisation": 2
-        * alpha
-        * t
-        * (8 * largest + sigma * math.sqrt(8 * math.log(4 * t**2 / delta))),
+        "discretisation": 2 * alpha * t * (8 * largest + sigma * tail),
         "noise norm": 0.0 if as_printed else 4 * alpha * t * sigma * root,
     }
     wrong = as_printed and alpha * sigma > 0

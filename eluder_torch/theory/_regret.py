@@ -17,6 +17,7 @@ from ._domains import Dimension, Domain, as_dimension, as_size
 from ._radii import product
 from ._results import Bound, Rate, all_proved
 
+_FALSE_AS_PRINTED = "It rests on Propositions 5 and 6, which are false as printed."
 _UNREPAIRED = (
     "The printed proof has gaps. With these corrections no counterexample is known, but neither "
     "is a full proof."
@@ -137,11 +138,7 @@ def psrl_regret_bound(
     for name, family, factor in (("rewards", rewards, 1.0), ("transitions", transitions, weight)):
         for term, value in family._terms(steps, horizon, as_printed).items():
             terms[f"{name}: {term}"] = product(factor, value)
-    note = (
-        "It rests on Propositions 5 and 6, which are false as printed."
-        if as_printed
-        else _UNREPAIRED
-    )
+    note = _FALSE_AS_PRINTED if as_printed else _UNREPAIRED
     source = f"Theorem 1{' as printed' if as_printed else ''}"
     return Bound(sum(terms.values()), source, False, note, terms, trivial=2 * c_r * steps)
 
@@ -191,13 +188,10 @@ def lqr_regret_rate(*, dim: int, noise_std: float, lipschitz: float | Bound) -> 
         >>> et.theory.lqr_regret_rate(dim=2, noise_std=0.5, lipschitz=3).factor
         3.0
     """
-    factor = (
-        as_number(noise_std, "noise_std", allow_zero=True) * as_size(lipschitz, "lipschitz") / 2
-    )
+    sigma, dim = as_number(noise_std, "noise_std", allow_zero=True), as_count(dim, "dim", least=1)
+    factor = sigma * as_size(lipschitz, "lipschitz") / 2 * dim**2
     note = "It rests on Appendix D, which is false; compare with measured_lqr_slope."
-    return Rate(
-        "T", 0.5, None, "Corollary 2", factor * as_count(dim, "dim", least=1) ** 2, False, note
-    )
+    return Rate("T", 0.5, None, "Corollary 2", factor, False, note)
 
 
 @detached
@@ -251,10 +245,5 @@ def gp_ucb_regret_bound(
     proved, gain = all_proved(gain), as_size(gain, "gain")
     value = 2 * math.sqrt(product(first + 4 * math.log(steps), steps, multiple, gain))
     trivial = 2 * math.sqrt(first * variance) * steps  # on the same event, from the prior alone
-    return Bound(
-        value,
-        "Srinivas et al. (2009), Theorem 1",
-        proved,
-        note=f"It uses γ_T ≤ {gain:.6g}.",
-        trivial=trivial,
-    )
+    note = f"It uses γ_T ≤ {gain:.6g}."
+    return Bound(value, "Srinivas et al. (2009), Theorem 1", proved, note, trivial=trivial)

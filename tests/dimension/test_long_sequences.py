@@ -15,6 +15,7 @@ from eluder_torch._design.space import check_space
 from eluder_torch._dimension import upper
 from eluder_torch._dimension.searches import walk
 from eluder_torch._dimension.searches.candidates import usable_candidates
+from eluder_torch._dimension.searches.findings import Search
 from eluder_torch._util.clock import Clock
 
 import oracles
@@ -41,7 +42,9 @@ def test_the_bound_from_the_closest_pair_holds(spec, x, epsilon):
         assert (
             opening.pair_gain(rho) <= min(oracles.gain(pair, rho * unit) for pair in pairs) + 1e-9
         )
-    bound = upper.certified_uppers(space, pool, [0], generator, Clock())["relaxation"]
+    bound = upper.certified_uppers(space, pool, [0], Search(epsilon, 0, generator, Clock()))[
+        "relaxation"
+    ]
     assert bound >= oracles.eluder_dimension(gram, epsilon, 1.0, margin=1e-4)
 
 

@@ -40,11 +40,9 @@ class _Section:
 
     def array(self, key: str) -> Any:
         def convert(value: Any) -> Any:
-            return (
-                list(map(convert, value))
-                if isinstance(value, list)
-                else number(value, f"{self.where}.{key}")
-            )
+            if isinstance(value, list):
+                return list(map(convert, value))
+            return number(value, f"{self.where}.{key}")
 
         return convert(self.fields[key])
 
@@ -57,18 +55,17 @@ def run(options: Namespace) -> None:
         raise ValueError(f"{path} describes no problem. Add one of {', '.join(_SECTIONS)}.")
     report = Report()
     for name, value in document.items():
-        report.lines.append((name, _TITLES[name]))
+        compute, title = _SECTIONS[name]
+        report.lines.append((name, title))
         report.data[name] = {}
-        for label, result in _SECTIONS[name](value, path.parent, options.as_printed).items():
+        for label, result in compute(value, path.parent, options.as_printed).items():
             _add(report, name, label, result)
     deliver(report, options)
 
 
 def _add(report: Report, section: str, label: str, result: Any) -> None:
-    lines, data = (
-        [(label, f"{result:.6g} (an estimate)" if isinstance(result, float) else str(result))],
-        result,
-    )
+    shown = f"{result:.6g} (an estimate)" if isinstance(result, float) else str(result)
+    lines, data = [(label, shown)], result
     if isinstance(result, theory.Bound | theory.Rate):
         data = {"kind": type(result).__name__.lower(), **dataclasses.asdict(result)}
         shown = f"{result.value:.6g}" if isinstance(result, theory.Bound) else f"grows as {result}"
@@ -179,10 +176,8 @@ def _lqr(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
 
 def _gp_ucb(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
     section = _Section(value, "gp_ucb", ("arms", "kernel", "noise", "steps", "delta"))
-    arms, kernel = (
-        _points(section.fields["arms"], folder),
-        build_kernel(section.fields["kernel"], "gp_ucb.kernel"),
-    )
+    arms = _points(section.fields["arms"], folder)
+    kernel = build_kernel(section.fields["kernel"], "gp_ucb.kernel")
     regret = theory.gp_ucb_regret_bound(
         arms,
         kernel=kernel,
@@ -190,11 +185,9 @@ def _gp_ucb(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
         steps=section.count("steps"),
         delta=section.number("delta"),
     )
-    known = isinstance(kernel, kernels.RBF | kernels.Matern | kernels.Linear)
-    return {
-        "regret": regret,
-        **({"gain rate": theory.gain_rate(kernel, dim=arms.shape[1])} if known else {}),
-    }
+    if isinstance(kernel, kernels.RBF | kernels.Matern | kernels.Linear):
+        return {"regret": regret, "gain rate": theory.gain_rate(kernel, dim=arms.shape[1])}
+    return {"regret": regret}
 
 
 def _eigendecay(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
@@ -211,17 +204,10 @@ def _eigendecay(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
     }
 
 
-_SECTIONS: dict[str, Callable[[Any, Path, bool], dict[str, Any]]] = {
-    "psrl": _psrl,
-    "tabular": _tabular,
-    "lqr": _lqr,
-    "gp_ucb": _gp_ucb,
-    "eigendecay": _eigendecay,
-}
-_TITLES = {
-    "psrl": "Bayesian regret of posterior sampling",
-    "tabular": "the future value of a tabular MDP",
-    "lqr": "a bounded linear-quadratic system",
-    "gp_ucb": "GP-UCB on finitely many arms",
-    "eigendecay": "a kernel with polynomial eigendecay",
+_SECTIONS: dict[str, tuple[Callable[[Any, Path, bool], dict[str, Any]], str]] = {
+    "psrl": (_psrl, "Bayesian regret of posterior sampling"),
+    "tabular": (_tabular, "the future value of a tabular MDP"),
+    "lqr": (_lqr, "a bounded linear-quadratic system"),
+    "gp_ucb": (_gp_ucb, "GP-UCB on finitely many arms"),
+    "eigendecay": (_eigendecay, "a kernel with polynomial eigendecay"),
 }

@@ -49,7 +49,7 @@ def bracket_ball(
             sequence, uppers["exhaustive search"] = max(sequence, searched[0], key=len), searched[1]
     if len(sequence) < min(uppers.values()):
         with clock.share(0.7):
-            uppers.update(certified_uppers(space, pool, sequence.picks, generator, clock))
+            uppers.update(certified_uppers(space, pool, sequence.picks, search))
     uppers["Theorem 3.1"] = _theorem_upper(space, usable[sequence.picks], search)
 
     if len(sequence) < min(uppers.values()) and _unresolved(pool, sequence):

@@ -134,14 +134,14 @@ class FiniteSearch:
             ends, last = inside.max(1)
             starts = inside.scatter_(1, last[:, None], 0.0).sum(1).maximum(low[part][rows])
             ends = ends.minimum(high[part][rows])
-            kept = _disjoint_cover(rows, starts, ends)
-            if len(kept.order) == 0:
+            kept, starts = _disjoint_cover(rows, starts, ends)
+            if len(kept) == 0:
                 continue
-            last, pairs = last[kept.order], usable[pairs[kept.order]]
-            parents, ends = sets[part][rows[kept.order]], ends[kept.order]
-            smaller = _merged(parents - bits[last], kept.starts, ends)
+            last, pairs = last[kept], usable[pairs[kept]]
+            parents, ends = sets[part][rows[kept]], ends[kept]
+            smaller = _merged(parents - bits[last], starts, ends)
             if (found := self._peel(*smaller, size - 1)) is not None:
-                return self._extended(found, parents[(kept.starts <= found[2]) & (found[2] < ends)])
+                return self._extended(found, parents[(starts <= found[2]) & (found[2] < ends)])
         return None
 
     def _extended(
@@ -159,11 +159,6 @@ class FiniteSearch:
         return [*picks, allowed[position]], [*pairs, pair], level
 
 
-class _Cover(NamedTuple):
-    order: Tensor
-    starts: Tensor
-
-
 def _running_ends(groups: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
     """The order by group and start, and in that order the furthest end before each in its group."""
     order = starts.argsort()
@@ -175,16 +170,16 @@ def _running_ends(groups: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor,
     return order, torch.where(before >= 0, values[before.clamp_min(0)], -math.inf)
 
 
-def _disjoint_cover(groups: Tensor, starts: Tensor, ends: Tensor) -> _Cover:
-    """Trim each group's intervals so that they cover its levels once: any one peeling will do."""
+def _disjoint_cover(groups: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Which intervals to keep, and their trimmed starts, to cover each group's levels once."""
     valid = (ends > starts * (1 + _TIE)).nonzero()[:, 0]
     if len(valid) == 0:
-        return _Cover(valid, starts[valid])
+        return valid, starts[valid]
     order, reached = _running_ends(groups[valid], starts[valid], ends[valid])
     order = valid[order]
     trimmed = starts[order].maximum(reached)
     kept = ends[order] > trimmed
-    return _Cover(order[kept], trimmed[kept])
+    return order[kept], trimmed[kept]
 
 
 def _merged(sets: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:

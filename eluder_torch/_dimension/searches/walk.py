@@ -72,10 +72,8 @@ class _Walk:
         self._pool, self._generator, self._unit = pool, generator, pool.noise[0].item()
         self._covariance = pool.criterion.covariance
         self._rhos, self._at_one = pool.prior.new_tensor(rhos), rhos.index(1.0)
-        self._noise, self._to_ceiling = (
-            self._rhos[:, None] * self._unit,
-            (1 + 1 / self._rhos) / self._unit,
-        )
+        self._noise = self._rhos[:, None] * self._unit
+        self._to_ceiling = (1 + 1 / self._rhos) / self._unit
         self._members = torch.arange(len(pool), device=pool.prior.device)
         self._alive, self._living = torch.ones_like(self._members, dtype=torch.bool), len(pool)
         # With more features than candidates the n×n form is far faster, but it resolves less.
@@ -107,10 +105,8 @@ class _Walk:
                     sequence.cut_short = True
                     break
                 self._compact()
-                few_blanks = sequence.on_features or len(self._history) < min(
-                    2 * before + 64, longest
-                )
-                if bursts and few_blanks and not stalled:
+                few_blanks = len(self._history) < min(2 * before + 64, longest)
+                if bursts and (sequence.on_features or few_blanks) and not stalled:
                     self._burst(choose, int(min(_BURST, room)))
                 else:
                     self._step(choose)

@@ -1,7 +1,7 @@
 """A table of functions. Everything about it is exact, by enumeration."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -16,6 +16,7 @@ from .._dimension.searches.table import FiniteSearch
 from .._dimension.sizes import Cover, Extent
 from .._dimension.witness import Witness
 from .._util.checks import TensorLike, as_indices, as_number, as_tensor, require_finite
+from .._util.memory import chunks
 
 
 class FiniteClass(FunctionClass):
@@ -149,18 +150,23 @@ class TableRegression(Regression):
 
     def pair_widths(self, x: Tensor, level: float) -> Tensor:
         values, widest = self._values[:, x], self._values.new_zeros(len(x))
-        for member, seen in zip(values, self._seen, strict=True):
-            gaps = (values[self._distances(seen) <= level] - member).norm(dim=-1)
-            widest = widest.maximum(gaps.amax(0))
-        return widest
+        for part in self._blocks(values):
+            near = self._distances(self._seen[part, None]) <= level
+            squares = (values - values[part, None]).square_().sum(-1)
+            widest = widest.maximum(squares.masked_fill_(~near[..., None], 0).amax((0, 1)))
+        return widest.sqrt()
 
     def sensitivities(self, beta: float) -> Tensor:
         largest = torch.zeros_like(self._weights)
-        for seen in self._seen:
-            squares = (self._seen - seen).square().sum(-1)
-            shares = squares / (squares @ self._weights).clamp_min(beta + 1e-300)[:, None]
-            largest = largest.maximum(shares.amax(0))
+        for part in self._blocks(self._seen):
+            squares = (self._seen - self._seen[part, None]).square_().sum(-1)
+            shares = squares / (squares @ self._weights).clamp_min(beta + 1e-300)[..., None]
+            largest = largest.maximum(shares.amax((0, 1)))
         return largest
+
+    def _blocks(self, values: Tensor) -> Iterable[slice]:
+        """Of members, each to be compared with all."""
+        return chunks(len(values), 4 * (values.numel() + self._seen.numel() + len(values)))
 
     def gain(self, span: float) -> float:
         """That of one-hot points."""

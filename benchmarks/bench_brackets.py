@@ -27,16 +27,15 @@ def brackets():
     header(
         "Class and domain", "ε", "Theorem 3.2", "Lower", "Upper", "Theorem 3.1", "Ratio", "Seconds"
     )
-    for name, ball, domain, epsilon, *restarts in (
+    for name, ball, domain, epsilon in (
         ("RBF 0.2, 200 even points on [0, 1]", smooth, line, 0.1),
         ("RBF 0.2, all of [0, 1]", smooth, et.Box([0], [1]), 0.1),
         ("Linear, digits with unit rows", et.RKHSBall(), digits, 0.5),
         ("Linear, digits with unit rows", et.RKHSBall(), digits, 0.1),
-        ("The same, restarts=64", et.RKHSBall(), digits, 0.5, 64),
-        ("The same, restarts=64", et.RKHSBall(), digits, 0.1, 64),
     ):
-        options = {"epsilon": epsilon, "restarts": restarts[0] if restarts else None}
-        seconds, found = timed(functools.partial(et.eluder_dimension, ball, domain, **options))
+        seconds, found = timed(
+            functools.partial(et.eluder_dimension, ball, domain, epsilon=epsilon)
+        )
         assert found.verify()
         bounds = found.theorem_lower, found.lower, found.upper, found.theorem_upper
         row(name, epsilon, *bounds, f"{found.upper / found.lower:.2f}", f"{seconds:.1f}")

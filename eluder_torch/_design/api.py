@@ -77,6 +77,9 @@ def greedy_design(
             shard of the pool as `candidates`, and `noise`, `forbidden` and `costs` for that shard.
             All get the same design. Its indices count through the shards in the order of the ranks.
 
+    Returns:
+        A `Design`, with its points in the order in which they were picked.
+
     Examples:
         >>> rows = [[1, 0], [0, 1], [1, 1], [1, -1], [2, 0]]
         >>> et.greedy_design(rows, 4, noise=1).indices.tolist()
@@ -140,25 +143,36 @@ def maximize_gain(
 ) -> Design:
     """Search for the points with the largest gain, and bound the gain of the best ones.
 
-    Small pools are enumerated. Larger ones get greedy, exchanges and restarts. A `Box` gets greedy
-    starts, gradient ascent and exchanges. With `replace=True` the best gain is γ_T.
-
-    The arguments of `greedy_design` mean the same here. `forbidden`, `costs`, `budget`,
-    `memory_limit` and noise per candidate need a pool. Along continuous columns points can come
-    arbitrarily close, so there `replace` changes nothing: use `min_spacing` to keep points apart.
+    This is `optimal_design` for log det(I + K/noise). With `replace=True` the best gain is γ_T.
 
     Args:
         domain: Candidates (N, d), or a `Box`.
         size: How many points to pick. With a budget, the most.
+        kernel: A GPyTorch kernel with one output. None is the inner product of the rows.
+        noise: The noise variance: a number, or on a pool one value a candidate, shape (N,).
+        given: Existing and pending points (m, d). Values and bounds count only what is added.
+        given_noise: Their noise, a number or shape (m,). By default `noise`, if that is a number.
+        replace: Whether a candidate may be picked more than once. Along a box's continuous columns
+            points can come arbitrarily close, so there only `min_spacing` keeps them apart.
+        forbidden: Candidates that may not be picked, as indices or as a mask (N,). Pools only.
+        min_spacing: The least Euclidean distance between picks, and from picks to `given`.
+        costs: One cost a candidate, shape (N,). Pools only.
+        budget: The most that the picks may cost together.
+        targets: Maximise `target_gain` about these points, shape (t, d), in place of plain gain.
+        target_noise: The variance below which errors there stop mattering; see `target_gain`.
         start: A design to improve on, whole or in part: indices on a pool, points on a `Box`.
         restarts: How many more starts to try. The default scales with the problem's size.
         certify: Whether to compute the continuous design and its bound; there is always a simpler
             bound. By default yes, except on a `Box` where it could not halve the gap to that one.
         seed: Seeds this call's own generator.
-        time_limit: Seconds after which the best design so far is returned. The first greedy
-            design is always completed.
+        time_limit: Seconds after which the best design so far is returned. The first design is
+            always completed.
+        progress: Whether to show a progress bar. By default, on a terminal.
         memory_limit: Bytes that a search on a pool may allocate. If the pool is too large for it,
             exchanges and restarts use a random part; greedy and the bounds still cover it all.
+
+    Returns:
+        A `Design`: the points, their gain, and an upper bound on the gain of the best ones.
 
     Examples:
         >>> design = et.maximize_gain(et.Box([0], [1]), 2, kernel=et.kernels.RBF(1.0), noise=0.01)
@@ -198,6 +212,16 @@ def greedy_order(
     """Return the permutation of the points (n, d) under which their increments never rise.
 
     This is the reordering of Lemma 3.6 of Huang et al. (2021). The total gain is unchanged.
+
+    Args:
+        x: The points, shape (n, d).
+        kernel: A GPyTorch kernel with one output. None is the inner product of the rows.
+        noise: The noise variance: a number, or one value a point, shape (n,).
+        given: Existing and pending points (m, d). Increments are taken after them.
+        given_noise: Their noise, a number or shape (m,). By default `noise`, if that is a number.
+
+    Returns:
+        Indices into `x`, shape (n,).
 
     Examples:
         >>> et.greedy_order([[1, 0], [0, 2], [3, 0]], noise=1).tolist()

@@ -52,6 +52,9 @@ def critical_gain(
         time_limit: Seconds after which a looser bracket is returned.
         progress: Whether to show a progress bar. By default, on a terminal.
 
+    Returns:
+        A `Bracket` on the critical gain. Both ends are proved.
+
     Examples:
         >>> et.critical_gain([[1.0]], noise=1, c=0.5)  # log(1 + k) ≤ k/2 from k = 3 on
         Bracket(exactly 3)

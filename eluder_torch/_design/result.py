@@ -14,6 +14,11 @@ class ContinuousDesign:
         points: Where the weight lies, heaviest first, shape (s, d).
         indices: Their rows in the pool; None on a `Box`.
         weights: How many observations each point gets, shape (s,).
+
+    Examples:
+        >>> design = et.maximize_gain([[1, 0], [0, 1]], 3, noise=1, replace=True)
+        >>> design.continuous.weights.round(decimals=1).tolist()
+        [1.5, 1.5]
     """
 
     points: Tensor
@@ -29,18 +34,22 @@ class Design:
     """A set of points, its gain, and a bound on the gain of the best set.
 
     Attributes:
-        points: Shape (T, d), in greedy order.
+        points: Shape (T, d); for the library's criteria, in greedy order.
         indices: Their rows in the pool; None on a `Box`.
-        gain: The gain of `points` in nats, so a lower bound on the best.
+        gain: The criterion's value at `points`, so a lower bound on the best. Gains are in nats.
         gain_error: A bound on the rounding error in `gain`; infinity if float64 cannot tell.
         upper_bound: No design within the same limits has more. Infinity if nothing is proved.
         certificate: Where that bound comes from: "enumeration", "relaxation", "submodularity",
             "prior variance", "target information" or "none".
-        increments: What each point adds to those before it, shape (T,).
+        increments: What each point adds to those before it, shape (T,); NaN for a user's function.
         upper_bounds: The bound for designs of 1, 2, …, `size` points, shape (size,).
         cost: The total cost; None without `costs`.
         continuous: The continuous design behind the relaxation, if one was computed.
         timed_out: Whether the time limit cut the search short.
+
+    Examples:
+        >>> et.maximize_gain([[1, 0], [0, 1], [0, 2]], 2, noise=1)  # log 10
+        Design(2 points, gain=2.30259, proved best)
     """
 
     points: Tensor
@@ -84,6 +93,11 @@ class Bracket:
         lower: It is at least this.
         upper: It is at most this. Infinity if nothing is proved.
         timed_out: Whether the time limit cut the search short, leaving a looser bracket.
+
+    Examples:
+        >>> bracket = et.critical_gain([[1.0]], noise=1, c=0.5)
+        >>> bracket.lower, bracket.upper, bracket.exact
+        (3, 3, True)
     """
 
     lower: int
@@ -92,6 +106,7 @@ class Bracket:
 
     @property
     def exact(self) -> bool:
+        """Whether the two ends meet."""
         return self.lower == self.upper
 
     def _summary(self) -> str:

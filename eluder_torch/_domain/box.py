@@ -18,8 +18,8 @@ class Box:
     """The points with lower ≤ x ≤ upper that meet every constraint.
 
     Args:
-        lower: One number a column. A column with lower equal to upper is fixed.
-        upper: The same.
+        lower: One number a column, shape (d,). A column with lower equal to upper is fixed.
+        upper: The upper bounds, shape (d,).
         equalities: (A, b), for A·x = b. A has one row a constraint.
         inequalities: (A, b), for A·x ≤ b.
         constraint: A differentiable function from float64 points (n, d) to (n,) or (n, k).
@@ -93,7 +93,14 @@ class Box:
 
     @detached
     def contains(self, x: TensorLike) -> Tensor:
-        """Which points (..., n, d) are allowed. Linear constraints hold to 1 part in 10⁹."""
+        """Which points are allowed. Linear constraints hold to 1 part in 10⁹.
+
+        Args:
+            x: Points, shape (..., n, d).
+
+        Returns:
+            A boolean tensor, shape (..., n).
+        """
         points = as_points(x, "x").to(self.lower)
         if points.shape[-1] != self.dim:
             raise ValueError(

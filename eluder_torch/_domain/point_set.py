@@ -48,6 +48,11 @@ class PointSet(nn.Module):
         self.points = nn.Parameter(_separated(start, lower, upper, self._separation, seed))
 
     def forward(self) -> Tensor:
+        """Move any points that have left the box back into it.
+
+        Returns:
+            The parameter `points`, shape (..., n, d).
+        """
         if self.lower is not None and self.upper is not None:
             with torch.no_grad():
                 # Only when needed: writing would invalidate graphs from earlier calls.

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ._design.api import greedy_order as greedy_order
     from ._design.api import maximize_gain as maximize_gain
     from ._design.critical import critical_gain as critical_gain
+    from ._design.optimal import optimal_design as optimal_design
     from ._design.result import Bracket as Bracket
     from ._design.result import ContinuousDesign as ContinuousDesign
     from ._design.result import Design as Design
@@ -74,6 +75,7 @@ _EXPORTS = {
     "._design.api": ("greedy_design", "greedy_order", "maximize_gain"),
     "._domain.box": ("Box",),
     "._design.critical": ("critical_gain",),
+    "._design.optimal": ("optimal_design",),
     "._domain.point_set": ("PointSet",),
     "._design.result": ("Bracket", "ContinuousDesign", "Design"),
     "._dimension.api": ("eluder_dimension",),

@@ -25,6 +25,7 @@ from .greedy import in_greedy_order, run_greedy
 
 _START_EFFORT = 1e11  # operations that the default restarts may take together
 _MOST_RESTARTS = 7
+_MOST_NUDGINGS = 60
 _NUDGES = 12  # of each point, at each distance
 _SMALL_DESIGN = 32  # up to this size, a step on a batch of designs costs about what one does
 
@@ -212,15 +213,18 @@ class BoxSearch:
 
     def _refine(self, best: _Found) -> _Found:
         """Swaps with ever nearer points, for a function that has kinks or no gradient."""
-        for halvings in range(2, 22):
-            if self._clock.expired() or not self._box._free.any():
+        box, share, own = self._box, 0.25, list(range(self._size))
+        for _ in range(_MOST_NUDGINGS if box._free.any() else 0):
+            if self._clock.expired() or share < 1e-6:
                 break
             points = best.points.repeat(_NUDGES, 1)
-            ends = self._sampler.draw(2 * len(points))
-            ends = ends[torch.arange(len(points)) % len(ends)]
-            moved = torch.where(self._box._free, torch.lerp(points, ends, 0.5**halvings), points)
+            # Along differences of feasible points, which keep to the equalities.
+            ends = self._sampler.draw(4 * len(points))
+            first, second = ends[torch.arange(2 * len(points)) % len(ends)].chunk(2)
+            moved = (points + share * (first - second) * box._free).clamp(box.lower, box.upper)
             pool = self._pool_after(best.points, self._allowed(moved))
-            swapped = self._swap(pool, Draft(list(range(self._size)), best.gain), 0)
+            swapped = self._swap(pool, Draft(own, best.gain), 0)
+            share /= 2 if swapped.picks == own else 1.2
             best = _Found(pool.points[swapped.picks], swapped.gain)
         return best
 

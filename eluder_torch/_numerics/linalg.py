@@ -61,10 +61,28 @@ def log_pivots(lower: Tensor, excess: Tensor) -> Tensor:
     return torch.where(small, above_one.log1p(), 2 * diagonal(lower).abs().log())
 
 
+def _step(size: int) -> int:
+    return 32 if size <= 256 else 64 if size <= 1024 else _BLOCK
+
+
 def factorise_(matrix: Tensor) -> Tensor:
-    """The lower Cholesky factor of a contiguous symmetric matrix, written over it."""
-    lower = matrix.mT  # LAPACK's layout
-    torch.linalg.cholesky(lower, out=lower)
+    """Write a contiguous symmetric matrix's Cholesky factor over it. Read only its lower triangle.
+
+    At middling sizes on one thread, matrix products on blocks of rows beat LAPACK's potrf.
+    """
+    size, lower = matrix.shape[-1], matrix.mT  # LAPACK's layout
+    middling = 64 < size <= 768 and matrix.numel() >= 2**17
+    if not (middling and matrix.is_cpu and torch.get_num_threads() == 1):
+        return torch.linalg.cholesky(lower, out=lower)  # type: ignore[no-any-return]
+    upper, step = matrix if matrix.ndim == 2 else matrix.flatten(0, -3), _step(size)
+    for start in range(0, size, step):
+        rows, above = upper[..., start : start + step, start:], upper[..., :start, start:]
+        if start:
+            add_product = rows.addmm_ if rows.ndim == 2 else rows.baddbmm_
+            add_product(above[..., :step].mT, above, alpha=-1)
+        corner = rows[..., :step] = torch.linalg.cholesky(rows[..., :step].mT).mT
+        below = rows[..., step:].mT
+        below.copy_(torch.linalg.solve_triangular(corner, below, upper=True, left=False))
     return lower
 
 
@@ -76,7 +94,7 @@ def inverse_from_cholesky(lower: Tensor) -> Tensor:
         return root.mT @ root
     if size <= 64:
         return torch.cholesky_inverse(lower).mT
-    step = 32 if size <= 256 else 64 if size <= 1024 else _BLOCK
+    step = _step(size)
     # Padded, since rows that are a power of two apart evict each other from the cache.
     inverse = empty((*lower.shape[:-1], size + 8), lower.device)[..., :size]
     for start in reversed(range(0, size, step)):

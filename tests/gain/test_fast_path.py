@@ -20,9 +20,10 @@ def value_and_gradients(x, given, kernel, noise, method):
 
 
 @pytest.mark.parametrize("name", STATIONARY)
-@pytest.mark.parametrize("shape", [(9, 3), (2, 3, 20, 3), (3, 70, 3), (300, 3)])
-@pytest.mark.parametrize("seen", [0, 7])
-def test_every_size_of_factorisation(name, shape, seen):
+@pytest.mark.parametrize("shape", [(9, 3), (2, 3, 20, 3), (3, 70, 3), (2, 7, 100, 3), (370, 3)])
+@pytest.mark.parametrize(("seen", "threads"), [(0, 1), (7, 1), (7, 2)])
+def test_every_size_of_factorisation(name, shape, seen, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     x, noise = rand(*shape).requires_grad_(), (0.05 + rand(1)).requires_grad_()
     given = rand(seen, 3).requires_grad_() if seen else None
     arguments = x, given, Spec(name, 0.5, 3.0).kernel(), noise
@@ -38,7 +39,7 @@ def test_python_threads_share_a_kernel_and_change_no_setting(monkeypatch):
     monkeypatch.setattr(threadpoolctl.ThreadpoolController, "limit", refuse)
     monkeypatch.setattr(torch, "set_num_threads", refuse)
     kernel, noise = Spec("matern52", 0.5, 3.0).kernel(), (0.05 + rand(1)).requires_grad_()
-    sets = [rand(*shape).requires_grad_() for shape in [(60, 3), (140, 3), (2, 70, 3)] * 4]
+    sets = [rand(*shape).requires_grad_() for shape in [(60, 3), (370, 3), (2, 70, 3)] * 3]
     expected = [value_and_gradients(x, None, kernel, noise, "slogdet") for x in sets]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda x: value_and_gradients(x, None, kernel, noise, "auto"), sets))

@@ -35,4 +35,4 @@ nav:
       - scale.md
       - performance.md
       - compatibility.md
-  - Developing: [architecture.md, contributing.md]
+  - Developing: [extending.md, architecture.md, contributing.md]

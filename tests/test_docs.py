@@ -53,7 +53,7 @@ def test_links(page):
 
 def test_type_checkers_see_every_public_name():
     declared = re.findall(
-        r"^    from \.\S* import (\w+) as \1$", Path(et.__file__).read_text(), re.M
+        r"^from \.\S* import (\w+) as \1$", Path(et.__file__ + "i").read_text(), re.M
     )
     assert sorted(declared) == et.__all__
 

@@ -76,7 +76,9 @@ def allowed_designs(pool, size, forbidden=(), min_spacing=0, given=(), replace=F
     for count in range(1 if money else size, size + 1):
         for picks in map(list, choose(sorted(set(range(len(pool))) - set(forbidden)), count)):
             points = [*pool[picks].tolist(), *given]
-            apart = all(math.dist(*pair) >= min_spacing for pair in itertools.combinations(points, 2))
+            apart = all(
+                math.dist(*pair) >= min_spacing for pair in itertools.combinations(points, 2)
+            )
             if apart and (not money or money["costs"][picks].sum() <= money["budget"]):
                 yield picks
 

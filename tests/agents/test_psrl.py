@@ -264,3 +264,16 @@ def test_terminated_and_truncated_are_told_apart(make, box, ending, first_action
         following, reward, *ends, _ = env.step(action)
         agent.observe(env.here, action, reward, following, *ends)
     assert agent.act(env.here) == first_action
+
+
+@pytest.mark.parametrize("link", [lambda z: z**3, torch.relu], ids=["cube", "relu"])
+def test_glm_learns_through_a_link_that_is_flat_at_zero(link):
+    rng, truth = np.random.default_rng(0), torch.tensor([[0.7, -0.2, 0.5], [-0.4, 0.6, -0.8]])
+    pairs = torch.from_numpy(rng.uniform(-1, 1, (200, 3)))
+    states, actions, following = pairs[:, :2], pairs[:, 2:], link(pairs @ truth.double().T)
+    model = et.agents.GeneralizedLinearModel(
+        et.envs.GeneralizedLinearSystem(2), link=link, noise=1e-4
+    )
+    columns = states, actions, torch.zeros(200).double(), following, torch.zeros(200).bool()
+    model.update(et.agents.Transitions(*(column.numpy() for column in columns)))
+    assert (model.sample(rng)(states, actions)[0] - following).abs().max() < 0.05

@@ -4,7 +4,7 @@ import math
 import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from ..._rollout.agent import Env
 from ..._rollout.loop import beneath
 from ..._util.checks import as_number, as_scale
 from ..._util.modes import detached
+from ..._util.seeds import stream
 from .._episodic import Transitions
 from .._spaces import continuous
 from .._stored import Growing
@@ -143,11 +144,8 @@ class LinearQuadraticModel(_QuadraticCostModel):
             reach = move_radius * self._moves.deviation(self._scale * pairs)
             bonus = cost_radius * self._cost.deviation(features)[:, 0]
             rewards = (bonus - features @ cost).clamp_max(0)  # no cost in the class is negative
-            return (
-                self._confine(pairs @ dynamics.T + reach * shift),
-                rewards,
-                torch.ones_like(bonus),
-            )
+            following = self._confine(pairs @ dynamics.T + reach * shift)
+            return following, rewards, torch.ones_like(bonus)
 
         return step
 
@@ -199,7 +197,6 @@ class GeneralizedLinearModel(_QuadraticCostModel):
                 f"link is {reprlib.repr(link)}, which failed on a float64 tensor: {error}. Pass a "
                 "differentiable torch function, such as torch.tanh."
             ) from error
-        self._curvature = self._curvature_at(self._mode, self._data)
 
     @detached
     def _linearise(self, weights: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
@@ -210,8 +207,9 @@ class GeneralizedLinearModel(_QuadraticCostModel):
             (slopes,) = torch.autograd.grad(values.sum(), linear)
         return values.detach().T, slopes.T[..., None] * (self._scale * pairs)
 
-    def _curvature_at(self, weights: Tensor, data: Tensor) -> Tensor:
-        slopes = self._linearise(weights, data[:, : self._inputs])[1]
+    @property
+    def _curvature(self) -> Tensor:
+        slopes = self._linearise(self._mode, self._data[:, : self._inputs])[1]
         return ridge_root(slopes / math.sqrt(self._noise))
 
     def _find_mode(self, data: Tensor) -> Tensor:
@@ -221,21 +219,32 @@ class GeneralizedLinearModel(_QuadraticCostModel):
             errors = self._link(self._scale * pairs @ weights.T).T - targets
             return errors.square().sum(1) / self._noise + weights.square().sum(1)
 
-        weights = self._mode
-        for _ in range(50):
-            values, slopes = self._linearise(weights, pairs)
-            descent = slopes.mT @ (targets - values)[..., None] / self._noise - weights[..., None]
-            root = ridge_root(slopes / math.sqrt(self._noise))
-            step = torch.cholesky_solve(descent, root, upper=True)[..., 0]
-            if (step * descent[..., 0]).sum() < 1e-8:
-                break
-            before = loss(weights)
-            for _ in range(30):
-                if not (worse := ~(loss(weights + step) <= before)).any():
+        def descend(weights: Tensor) -> Tensor:
+            for _ in range(50):
+                values, slopes = self._linearise(weights, pairs)
+                descent = (
+                    slopes.mT @ (targets - values)[..., None] / self._noise - weights[..., None]
+                )
+                root = ridge_root(slopes / math.sqrt(self._noise))
+                step = torch.cholesky_solve(descent, root, upper=True)[..., 0]
+                if (step * descent[..., 0]).sum() < 1e-8:
                     break
-                step[worse] /= 2
-            weights = torch.where(worse[:, None], weights, weights + step)
-        return weights
+                before = loss(weights)
+                for _ in range(30):
+                    if not (worse := ~(loss(weights + step) <= before)).any():
+                        break
+                    step[worse] /= 2
+                weights = torch.where(worse[:, None], weights, weights + step)
+            return weights
+
+        mode = descend(self._mode)
+        # Where the link is flat the data have no pull, and the prior holds the weights at 0.
+        stuck = self._linearise(mode, pairs)[1].square().sum((1, 2)) < self._noise
+        if stuck.any():
+            starts = torch.from_numpy(stream(0, "starts").standard_normal((4, *mode.shape)))
+            for other in map(descend, torch.cat([starts, -starts])):
+                mode = other.where((stuck & (loss(other) < loss(mode) - 1e-6))[:, None], mode)
+        return mode
 
     @detached
     def update(self, steps: Transitions) -> None:
@@ -243,8 +252,7 @@ class GeneralizedLinearModel(_QuadraticCostModel):
         slopes = self._linearise(self._mode, pairs)[1]
         whitened = torch.linalg.solve_triangular(self._curvature, slopes, upper=True, left=False)
         data = torch.cat([self._data, torch.cat([pairs, torch.from_numpy(steps.next_states)], 1)])
-        mode = self._find_mode(data)
-        self._data, self._mode, self._curvature = data, mode, self._curvature_at(mode, data)
+        self._data, self._mode = data, self._find_mode(data)
         self._width = whitened.norm(dim=-1).mean().item()
         self._learn_cost(pairs, steps)
 
@@ -259,7 +267,3 @@ class GeneralizedLinearModel(_QuadraticCostModel):
     def metrics(self) -> dict[str, float]:
         gains = 2 * self._curvature.diagonal(dim1=1, dim2=2).abs().log().sum(1)
         return {"information_gain": gains.mean().item(), "width": self._width}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._curvature = self._curvature_at(self._mode, self._data)

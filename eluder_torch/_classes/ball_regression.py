@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.forms import Covariance
-from .._dimension.regression import Regression
+from .._dimension.function_class import Regression
 from .._dimension.spectrum import Spectrum
 from .._numerics.linalg import require_psd
 from .._posterior.make_factor import make_factor

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dimension.function_class import FunctionClass
-from .._dimension.regression import Regression
+from .._dimension.function_class import FunctionClass, Regression
 from .._dimension.searches.findings import Findings, Search
 from .._dimension.searches.table import FiniteSearch
 from .._dimension.sizes import Cover, Extent

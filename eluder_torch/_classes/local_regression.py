@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.forms import Features
-from .._dimension.regression import Regression
+from .._dimension.function_class import Regression
 from .._util.memory import require_memory
 from .ball_regression import BallRegression
 from .pair_search import best_of_starts, climb, pair_inputs, random_offsets, random_pairs

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.forms import Features
-from .._dimension.regression import Regression
+from .._dimension.function_class import Regression
 from .._dimension.searches.findings import Findings, Search
 from .._dimension.witness import KernelWitness, Witness
 from .._domain.box import Box

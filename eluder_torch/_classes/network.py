@@ -86,11 +86,9 @@ class NetworkClass(ParametricClass):
             return self._evaluate(parameters, x.new_zeros(len(x), 1, *x.shape[2:]))[:, :0]
         if self._vectorised:
             try:
-                values: Tensor = torch.vmap(self._one)(parameters, x)
+                return torch.vmap(self._one)(parameters, x)
             except (RuntimeError, ValueError):  # a branch on values, or an operation with no rule
                 self._vectorised = False
-            else:
-                return values
         return torch.stack([self._one(*pair) for pair in zip(parameters, x, strict=True)])
 
     def _cover(self, extent: Extent) -> Cover:

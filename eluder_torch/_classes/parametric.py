@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dimension.function_class import FunctionClass
-from .._dimension.regression import Regression
+from .._dimension.function_class import FunctionClass, Regression
 from .._dimension.searches.findings import Search
 from .._dimension.witness import Witness
 from .._util.checks import TensorLike, as_number, as_tensor, require_finite

@@ -29,9 +29,7 @@ class QuadraticClass(FeatureClass):
     """
 
     _STORED_AS = "QuadraticClass"
-
-    def _features(self, x: Tensor) -> Tensor:
-        return _outer_products(x)
+    _features = staticmethod(_outer_products)
 
     def _matrices(self, offsets: Tensor) -> Tensor:
         side = math.isqrt(offsets.shape[-1] // self.outputs)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_scalar_covariance, require_kernel
-from .._dimension.function_class import FunctionClass
-from .._dimension.regression import Regression
+from .._dimension.function_class import FunctionClass, Regression
 from .._dimension.searches.ball import bracket_ball
 from .._dimension.searches.findings import Findings, Search
 from .._dimension.sizes import Cover, Extent, Potential

@@ -1,15 +1,29 @@
-"""What `eluder_dimension` returns."""
+"""What `eluder_dimension` returns.
+
+On disk it is tensors and plain values only, so that loading runs no code: a dictionary of
+`_FIELDS`, "format_version", "function_class" (the class's stored name), "fingerprint", and
+"witness", a dictionary of that witness's stored tensors.
+"""
 
 import os
+import pickle
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._design.result import Bracket
-from .function_class import FunctionClass
-from .storage import read_result, write_result
+from .._io.files import write_whole
+from .._io.states import FORMAT_VERSION, require_version
+from .function_class import FunctionClass, require_class
 from .witness import Witness
+
+_FIELDS = (
+    *("lower", "upper", "timed_out", "points", "indices", "epsilon", "epsilon_used"),
+    *("certificate", "capped_by_pool", "theorem_lower", "theorem_upper"),
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +88,18 @@ class EluderDimension(Bracket):
         Args:
             path: The file to write. It holds only tensors and plain values.
         """
-        write_result(self, path)
+        stored = {name: getattr(self, name) for name in _FIELDS} | {
+            "format_version": FORMAT_VERSION,
+            "function_class": self.function_class._STORED_AS,
+            "fingerprint": self._fingerprint(),
+            "witness": {name: getattr(self.witness, name) for name in self.witness._STORED},
+        }
+
+        def save(scratch: Path) -> None:
+            with scratch.open("wb") as file:  # given a path, torch refuses some names
+                torch.save(stored, file)
+
+        write_whole({Path(path).name: save}, Path(path).parent)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], function_class: FunctionClass) -> "EluderDimension":
@@ -92,7 +117,34 @@ class EluderDimension(Bracket):
             >>> et.EluderDimension.load("found.pt", et.RKHSBall()).lower
             2
         """
-        result = cls(**read_result(path, function_class))
+        require_class(function_class)
+        try:
+            stored = torch.load(path, map_location="cpu", weights_only=True)
+        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
+            stored = None
+        if not isinstance(stored, dict) or "witness" not in stored:
+            raise ValueError(f"{path} is not a saved result. Write one with EluderDimension.save.")
+        require_version(stored.get("format_version"), str(path))
+        device = _device_of(function_class)
+        try:
+            fields, then = _moved({n: stored[n] for n in _FIELDS}, device), stored["fingerprint"]
+            if stored["function_class"] != function_class._STORED_AS:
+                raise TypeError(
+                    f"{path} was measured on a {stored['function_class']}, but function_class is "
+                    f"a {function_class._STORED_AS}. Pass the class that was measured."
+                )
+            witness = function_class._read_witness(
+                _moved(stored["witness"], device), fields["points"]
+            )
+        except KeyError as error:
+            raise ValueError(f"{path} has no {error}, so it is damaged. Measure again.") from None
+        result = cls(**fields, function_class=function_class, witness=witness)
+        now = result._fingerprint()
+        if then.shape != now.shape or not then.allclose(now, 1e-9, 1e-300, equal_nan=True):
+            raise ValueError(
+                f"The bracket in {path} does not hold for this function_class. Pass the class "
+                "that was measured, with the same parameters and radius."
+            )
         if not result.verify():
             raise ValueError(
                 f"The sequence in {path} fails its recheck: the file is damaged, or function_class "
@@ -100,6 +152,25 @@ class EluderDimension(Bracket):
             )
         return result
 
+    def _fingerprint(self) -> Tensor:
+        points = self.points
+        probe = points[:16] if len(points) else points.new_ones(1, *points.shape[1:])
+        parts = self.function_class._fingerprint(self.witness, probe)
+        return torch.cat([part.detach().flatten().double().cpu() for part in parts])
+
     def _summary(self) -> str:
         capped = ", capped by the pool's size" if self.capped_by_pool else ""
         return f"{super()._summary()}, epsilon={self.epsilon:g}{capped}"
+
+
+def _moved(fields: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    return {name: v.to(device) if isinstance(v, Tensor) else v for name, v in fields.items()}
+
+
+def _device_of(function_class: FunctionClass) -> torch.device:
+    """Where the class keeps its table or its parameters."""
+    for held in vars(function_class).values():
+        for tensor in held.parameters() if isinstance(held, nn.Module) else [held]:
+            if isinstance(tensor, Tensor):
+                return tensor.device
+    return torch.device("cpu")

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from .._design.bounds.relaxation import Crossing, Relaxation
+from .._design.bounds.relaxation import Crossing
 from .._design.pool import Pool
 from .._design.space import Space
 from .._domain.envelope import envelope_of
 from .._domain.limits import Limits
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal
-from .._util.clock import Clock
 from .._util.memory import chunks
 from .searches.findings import Search
 
@@ -45,7 +44,8 @@ def certified_uppers(
 ) -> dict[str, int | float]:
     """Bounds by name, for sequences in which each width exceeds ε/`condition`.
 
-    `pool` is the usable part of the space's pool, and `picks` a known sequence in it.
+    `pool` is the usable part of the space's pool, and `picks` a known sequence in it. The search
+    over ρ for the least bound stops on meeting its length.
     """
     unit = space.pool.noise[0].item()
     needed = unit / condition**2  # only points with a larger k(x, x) can come first
@@ -59,8 +59,35 @@ def certified_uppers(
         least, pool = max(envelope.least, needed), pool if len(pool) else space.pool
     relaxation = space.relaxation(pool, Limits(), picks, search.generator)
     opening = Opening(least / unit, least_pair_determinant(pool) if space.box is None else 0.0)
-    bound = _least_length(relaxation, unit, opening, len(picks), condition, search.clock)
-    return {"relaxation": bound}
+    paired: list[int | float] = []
+
+    def crossing(rho: float) -> float:
+        rate = math.log1p(1 / ((1 + rho) * condition**2)) * (1 - 1e-12)
+        first = max(rate, opening.first_gain(rho))
+        relaxation.pool = relaxation.pool.with_noise(rho * unit)
+        goal = Crossing(first - rate, rate)
+        certificate = relaxation.solve(goal, search.clock, tolerance=2e-3, effort=6e10)
+        paired.append(length(certificate.crossing(opening.pair_gain(rho) - 2 * rate, rate), 2))
+        return goal.score(certificate)
+
+    def length(size: float, opening_steps: int = 1) -> int | float:
+        # The test needs a step after the opening, which can meet its own bound with equality.
+        return max(opening_steps, math.ceil(size) - 1) if size < math.inf else math.inf
+
+    # Where ε is tiny, start from a noise that float64 can resolve.
+    rho = max(_FIRST_RHO, 1e-10 * relaxation.pool.prior.max().item() / unit)
+    best, step, turned = crossing(rho), 1 / _STEP, False
+    for _ in range(_MOST_TRIES - 1):
+        if length(best) <= len(picks) or search.clock.expired():
+            break
+        found = crossing(rho * step)
+        if found < best:
+            best, rho, turned = found, rho * step, True
+        elif turned:
+            break
+        else:
+            step, turned = _STEP, True
+    return {"relaxation": min(length(best), *paired)}
 
 
 def least_pair_determinant(pool: Pool) -> float:
@@ -77,43 +104,3 @@ def least_pair_determinant(pool: Pool) -> float:
         diagonal(determinants).fill_(math.inf)
         least.append(determinants.min())
     return max(0.0, torch.stack(least).min().item())
-
-
-def _least_length(
-    relaxation: Relaxation,
-    unit: float,
-    opening: Opening,
-    known: int,
-    condition: float,
-    clock: Clock,
-) -> int | float:
-    """Search over ρ for the least bound. It stops on meeting `known`, a length that is reached."""
-    paired: list[int | float] = []
-
-    def crossing(rho: float) -> float:
-        rate = math.log1p(1 / ((1 + rho) * condition**2)) * (1 - 1e-12)
-        first = max(rate, opening.first_gain(rho))
-        relaxation.pool = relaxation.pool.with_noise(rho * unit)
-        goal = Crossing(first - rate, rate)
-        certificate = relaxation.solve(goal, clock, tolerance=2e-3, effort=6e10)
-        paired.append(length(certificate.crossing(opening.pair_gain(rho) - 2 * rate, rate), 2))
-        return goal.score(certificate)
-
-    def length(size: float, opening_steps: int = 1) -> int | float:
-        # The test needs a step after the opening, which can meet its own bound with equality.
-        return max(opening_steps, math.ceil(size) - 1) if size < math.inf else math.inf
-
-    # Where ε is tiny, start from a noise that float64 can resolve.
-    rho = max(_FIRST_RHO, 1e-10 * relaxation.pool.prior.max().item() / unit)
-    best, step, turned = crossing(rho), 1 / _STEP, False
-    for _ in range(_MOST_TRIES - 1):
-        if length(best) <= known or clock.expired():
-            break
-        found = crossing(rho * step)
-        if found < best:
-            best, rho, turned = found, rho * step, True
-        elif turned:
-            break
-        else:
-            step, turned = _STEP, True
-    return min(length(best), *paired)

@@ -57,11 +57,11 @@ class EpisodicAgent(StoredAgent):
         self._decode = spaces.actions.decode
         self._plain = spaces.states.plain, spaces.actions.plain
         self._policy: Policy | None = None
-        self._episodes, self._under_way = 0, False
+        self._episodes = 0
         self._steps: list[Any] = []
         # Enough to plan this episode again, and to bring a replanning policy to where it is.
         self._rng_at_start: Any = None
-        self._first_state: Any = None
+        self._first_state: Any = None  # None between episodes
         self._asked: list[Any] = []
 
     @abstractmethod
@@ -85,7 +85,6 @@ class EpisodicAgent(StoredAgent):
 
     def _begin(self, state: Any) -> Policy:
         self._rng_at_start, self._first_state = self._rng.bit_generator.state, state
-        self._under_way = True
         self._policy = self._plan(state)
         return self._policy
 
@@ -93,12 +92,12 @@ class EpisodicAgent(StoredAgent):
         if self._steps:
             self._learn(Transitions(*map(np.array, zip(*self._steps, strict=True))))
             self._episodes += 1
-        self._policy, self._steps, self._asked, self._under_way = None, [], [], False
+        self._policy, self._steps, self._asked, self._first_state = None, [], [], None
 
     def abandon_episode(self) -> None:
-        if self._under_way:
+        if self._first_state is not None:
             self._rng.bit_generator.state = self._rng_at_start
-        self._policy, self._steps, self._asked, self._under_way = None, [], [], False
+        self._policy, self._steps, self._asked, self._first_state = None, [], [], None
 
     def __getstate__(self) -> dict[str, Any]:
         """Plans hold closures, so a copy makes its own."""
@@ -109,7 +108,7 @@ class EpisodicAgent(StoredAgent):
         self._replan()
 
     def _replan(self) -> None:
-        if self._under_way:
+        if self._first_state is not None:
             self._rng.bit_generator.state = self._rng_at_start
             self._policy = self._plan(self._first_state)
             for step, asked in self._asked:
@@ -173,8 +172,6 @@ class EpisodicAgent(StoredAgent):
         self._episodes, self._rng.bit_generator.state = int(state["episodes"]), state["generator"]
         self._steps = [as_arrays(step) for step in state["steps"]]
         self._asked = [as_arrays(query) for query in state["asked"]]
-        self._policy, self._under_way = None, bool(state["first_state"])
-        if self._under_way:
-            self._rng_at_start = state["generator"]
-            (self._first_state,) = as_arrays(state["first_state"])
+        self._policy, self._rng_at_start = None, state["generator"]
+        (self._first_state,) = as_arrays(state["first_state"]) or [None]
         self._replan()

@@ -80,10 +80,8 @@ class ConfidenceSet:
                 "Pass one observation for each."
             )
         self._flat = targets.ndim == 1
-        targets, weights = (
-            targets[:, None] if self._flat else targets,
-            targets.new_ones(len(targets)),
-        )
+        targets = targets[:, None] if self._flat else targets
+        weights = targets.new_ones(len(targets))
         self._regression = function_class._regression(self._x, weights, make_generator(seed))
         if targets.shape[1] != (outputs := function_class._output_count(self._x)):
             raise ValueError(
@@ -101,9 +99,8 @@ class ConfidenceSet:
         Returns:
             Float64 values, shape (m,) or (m, outputs) as `y` was.
         """
-        values = self._regression.at(self.function_class._inputs_like(x, "x", self._x))(
-            self._member
-        )
+        points = self.function_class._inputs_like(x, "x", self._x)
+        values = self._regression.at(points)(self._member)
         return values[:, 0] if self._flat else values
 
     @detached
@@ -134,12 +131,11 @@ class ConfidenceSet:
             Whether it is in the class and within β of f̂.
         """
         x = self._x
+        values: Tensor | None
         if callable(member):
             values = as_tensor(member(x), "member(x)").to(x.device)
-        elif (named := self.function_class._member_values(member, x)) is None:
+        elif (values := self.function_class._member_values(member, x)) is None:
             return False
-        else:
-            values = named
         fitted = self._regression.at(x)(self._member)
         if values.numel() != fitted.numel():
             raise ValueError(

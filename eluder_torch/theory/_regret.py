@@ -83,16 +83,13 @@ class Family:
         }
 
 
-def _as_steps(steps: int) -> int:
-    if as_count(steps, "steps", least=2) > 10**30:
-        raise ValueError(f"steps has {len(str(steps))} digits. Pass at most 1e30.")
-    return int(steps)
-
-
-def _require_families(rewards: Family, transitions: Family) -> None:
+def _checked_steps(rewards: Family, transitions: Family, steps: int) -> int:
     for name, family in (("rewards", rewards), ("transitions", transitions)):
         if not isinstance(family, Family):
             raise TypeError(f"{name} is a {type(family).__name__}. Pass an et.theory.Family.")
+    if as_count(steps, "steps", least=2) > 10**30:
+        raise ValueError(f"steps has {len(str(steps))} digits. Pass at most 1e30.")
+    return int(steps)
 
 
 def psrl_regret_bound(
@@ -128,8 +125,8 @@ def psrl_regret_bound(
         >>> bound.vacuous, bound.proved
         (False, False)
     """
-    _require_families(rewards, transitions)
-    steps, horizon = _as_steps(steps), as_count(horizon, "horizon", least=1)
+    steps = _checked_steps(rewards, transitions, steps)
+    horizon = as_count(horizon, "horizon", least=1)
     slope, c_r, c_p = as_size(lipschitz, "lipschitz"), rewards.value_bound, transitions.value_bound
     weight = slope * (1 + 1 / (steps - 1)) if as_printed else slope
     terms = {
@@ -162,8 +159,7 @@ def psrl_regret_rate(
         >>> et.theory.psrl_regret_rate(family, family, steps=1000, lipschitz=1).exponent
         0.5
     """
-    _require_families(rewards, transitions)
-    steps, factor = _as_steps(steps), 0.0
+    steps, factor = _checked_steps(rewards, transitions, steps), 0.0
     for family, weight in ((rewards, 1.0), (transitions, as_size(lipschitz, "lipschitz"))):
         # A finite class has d_K = 0 and yet a √T term, of the size that the logarithms hide.
         entropy = max(1.0, kolmogorov_dimension(family.function_class, family.domain).value)

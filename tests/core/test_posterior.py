@@ -60,7 +60,8 @@ def through_kovi(spec, pool, blocks):
     for last in range(len(blocks)):
         seen, counts = torch.cat(blocks[: last + 1]).unique(return_counts=True)
         ridge = agent._estimator(pool[seen], counts.double(), pool)
-        yield agent._gain(pool[seen], counts.double()), (ridge.bonus(None) / ridge.radius).square()
+        gain = agent._gain(pool[seen], counts.double())
+        yield gain, NOISE * (ridge.bonus(None) / agent._radius(gain)).square()
 
 
 def through_regression(spec, pool, blocks):

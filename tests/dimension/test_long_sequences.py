@@ -14,7 +14,7 @@ import eluder_torch as et
 from eluder_torch._design.space import check_space
 from eluder_torch._dimension import upper
 from eluder_torch._dimension.searches import walk
-from eluder_torch._dimension.searches.candidates import usable_candidates
+from eluder_torch._dimension.searches.ball import usable_candidates
 from eluder_torch._dimension.searches.findings import Search
 from eluder_torch._util.clock import Clock
 

@@ -1,16 +1,19 @@
 """The bracket on the eluder dimension of an RKHS ball."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from ..._covariance.forms import Features, select_columns
 from ..._covariance.recognise import Kernel, as_scalar_covariance
 from ..._design.critical import critical_upper
 from ..._design.pool import Pool
 from ..._design.space import Space, check_space
 from ..._domain.box import Box
 from ..._domain.limits import REPEATS
+from ..._domain.rows import first_occurrences
 from ..._numerics.distance import ROUNDOFF
 from ..._util.checks import TensorLike, as_pool
 from ..._util.errors import PrecisionWarning, warn
@@ -18,7 +21,6 @@ from ..._util.memory import is_limited, require_memory
 from ..upper import certified_uppers
 from ..width import width_unit
 from ..witness import KernelWitness
-from .candidates import usable_candidates
 from .exhaustive import MOST_POINTS, search_all_sets
 from .findings import Findings, Search
 from .walk import ProvedSteps, narrowest_first, widest_first
@@ -62,6 +64,25 @@ def bracket_ball(
     points = space.pool.points[indices]
     witness = _witness(space, sequence, points, epsilon, unit)
     return Findings(points.to(space.dtype), indices, witness, uppers, theorem_lower)
+
+
+def usable_candidates(space: Space) -> Tensor:
+    """Indices of the first of each group of equivalent rows, less those that are too narrow.
+
+    A repeat sits at a width of ε or less, and so does the negative of a row of features. Rounding
+    cannot settle such a tie, so they are ruled out by identity. The pool's noise is (ε/2S)².
+    """
+    pool, covariance = space.pool, space.criterion.covariance
+    rows = select_columns(pool.points, getattr(covariance, "dims", None))
+    if covariance.explicit:
+        # Before the kernel's scale, whose rounding can merge different rows.
+        parts = cast(Features, covariance).parts
+        unscaled = Features(tuple(p._replace(scale=torch.ones_like(p.scale)) for p in parts))
+        rows = unscaled.embed(rows)
+        rows = rows * rows.gather(1, (rows != 0).max(1, keepdim=True).indices).sign()
+    # With no history the width is 2S·√k(x, x), and it only shrinks.
+    error = 2 * covariance.entry_error(rows.shape[-1]) + 8 * ROUNDOFF
+    return (first_occurrences(rows) & (pool.prior > pool.noise * (1 - error))).nonzero()[:, 0]
 
 
 def _require_room(kernel: Kernel | None, points: Tensor) -> None:

@@ -152,9 +152,8 @@ class FiniteSearch:
         energy = self._gaps[:, picks].sum(1, keepdim=True)
         room = torch.minimum(level - energy, self._gaps - level)
         own = sum(1 << pick for pick in picks)
-        allowed = [
-            int(bits).bit_length() - 1 for bits in (parents[parents & own == own] - own).unique()
-        ]
+        added = (parents[parents & own == own] - own).unique().tolist()
+        allowed = [bit.bit_length() - 1 for bit in added]
         pair, position = divmod(int(room[:, allowed].argmax()), len(allowed))
         return [*picks, allowed[position]], [*pairs, pair], level
 

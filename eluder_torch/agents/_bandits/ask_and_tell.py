@@ -30,7 +30,6 @@ from ..._util.modes import detached
 from ..._util.seeds import make_generator, stream
 from .._stored import Growing, StoredAgent, restore, saved
 from .evidence import Evidence
-from .refit import refit
 from .schedules import Schedule
 
 _STORED = {
@@ -281,7 +280,7 @@ class AskAndTell(StoredAgent):
         self._evidence.record(rows, values)
         if len(self) - self._fitted_at >= self._refit_every:
             self._fitted_at = len(self)
-            if (found := refit(self._evidence)) is not None:
+            if (found := self._evidence.refit()) is not None:
                 self._evidence.kernel, self._prior_mean = found.kernel, found.mean or 0.0
 
     def metrics(self) -> dict[str, float]:

@@ -4,6 +4,8 @@ n measurements of one point equal their mean at noise/n. The factor only grows, 
 appended until they are about a third of its rows, and it is then rebuilt from the merged points.
 """
 
+import copy
+import warnings
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ from ..._covariance.recognise import Kernel
 from ..._posterior.factor import Factor
 from ..._posterior.history import History
 from ..._posterior.make_factor import make_factor
+from ..._util.errors import EluderWarning, warn
+from ...kernels import KernelAndNoise, fit
+
+_FEWEST_FITTED, _ENOUGH_TO_FIT = 3, 20
 
 
 def row_keys(points: Tensor) -> list[bytes]:
@@ -131,6 +137,29 @@ class Evidence(History):
         self._remember(factor, (points, noise), gain)
         if self._rows.shape[0] >= self._capacity():
             self.compact()
+
+    def refit(self) -> KernelAndNoise | None:
+        """A fitted copy of the kernel; None while the values say too little about a kernel."""
+        self.compact()
+        if len(self.values.unique()) < _FEWEST_FITTED:
+            return None
+        # The fit moves parameters by a limited factor, so it must start at the data's scale.
+        start: Any = copy.deepcopy(self.kernel)
+        start.to(self.points)
+        ratio = self.values.var() / self.factor().covariance.diagonal(self.points).mean()
+        if hasattr(start, "raw_outputscale") and start.raw_outputscale.requires_grad:
+            limits, wanted = start.raw_outputscale_constraint, start.outputscale * ratio
+            if limits.lower_bound < wanted < limits.upper_bound:
+                start.outputscale = wanted
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", EluderWarning)
+            try:
+                return fit(self.points, self.values, kernel=start, noise=self.noises)
+            except (ValueError, EluderWarning) as error:
+                failure = error
+        if len(self.values) >= _ENOUGH_TO_FIT:  # the first few points are far apart by design
+            warn(f"The refit after {self.count} values was skipped, and the kernel kept. {failure}")
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """The blocks let a resumed agent repeat the same arithmetic, and so break ties alike."""

@@ -13,11 +13,10 @@ from ..._rollout.tables import TablePolicy, action_values
 from ..._util.checks import TensorLike, as_number, as_probability
 from ...theory import beta_star
 from .._episodic import Transitions
-from .._models.counts import STORED_COUNTS, Counts
 from .._models.gp_model import GaussianProcessModel
 from .._models.linear_models import LinearQuadraticModel
 from .._models.model import Planner
-from .._models.tabular_models import as_finite_class, reward_losses
+from .._models.tabular_models import STORED_COUNTS, Counts, as_finite_class, reward_losses
 from .._optimism import RewardRange, greedy
 from .._planners import CrossEntropy, DynamicProgramming, _Search
 from .._spaces import Spaces

@@ -9,27 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._classes.rkhs_ball import RKHSBall
-from ..._dimension.function_class import FunctionClass, require_class
-from ..._dimension.regression import Regression
+from ..._dimension.function_class import FunctionClass, Regression, require_class
 from ..._rollout.agent import Array, Env
 from ..._util.checks import as_number, as_points
 from ..._util.modes import detached
 from .value_iteration import Estimator, ValueIteration
-
-
-class _ClassEstimator(Estimator):
-    """Two members within √β of the fit are within 2√β of each other, which gives the bonus."""
-
-    def __init__(self, data: Regression, sample: Regression, queries: Tensor, beta: float) -> None:
-        self._data, self._sample, self._queries, self._beta = data, sample, queries, beta
-        self._at_queries = data.at(queries)
-
-    def fit(self, targets: Tensor) -> Callable[[Tensor | None], Tensor]:
-        member = self._data.refit(targets[:, None])
-        return lambda x: (self._at_queries if x is None else self._data.at(x))(member)[:, 0]
-
-    def bonus(self, x: Tensor | None) -> Tensor:
-        return self._sample.pair_widths(self._queries if x is None else x, 4 * self._beta)
 
 
 def sample_weights(counts: Tensor, chances: Tensor, rng: np.random.Generator) -> Tensor:
@@ -100,9 +84,7 @@ class FLSVI(ValueIteration):
         self._class = function_class
         keeps_all = oversampling == math.inf
         self._oversampling = None if keeps_all else as_number(oversampling, "oversampling")
-        self._check_class()
 
-    def _check_class(self) -> None:
         kind, states, own = self._class, self._replay.states, self._class._own_points
         if own is not None and (own != self._table_size or self._features is not None):
             raise ValueError(
@@ -143,4 +125,11 @@ class FLSVI(ValueIteration):
                 counts, self._oversampling * data.sensitivities(beta), self._rng
             )
             sample = data if torch.equal(weights, counts) else self._regression(points, weights)
-        return _ClassEstimator(data, sample, queries, beta)
+        at_queries = data.at(queries)
+
+        def fit(targets: Tensor) -> Callable[[Tensor | None], Tensor]:
+            member = data.refit(targets[:, None])
+            return lambda x: (at_queries if x is None else data.at(x))(member)[:, 0]
+
+        # Two members within √β of the fit are within 2√β of each other, which gives the bonus.
+        return Estimator(fit, lambda x: sample.pair_widths(queries if x is None else x, 4 * beta))

@@ -1,36 +1,14 @@
 """Kernel optimistic least-squares value iteration."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from ..._covariance.forms import Covariance
 from ..._covariance.recognise import Kernel, as_scalar_covariance, require_kernel
-from ..._posterior.factor import Factor
 from ..._posterior.make_factor import make_factor
 from ..._rollout.agent import Array, Env
 from ..._util.checks import as_scale
 from .value_iteration import Estimator, ValueIteration
-
-
-def merged_gain(covariance: Covariance, points: Tensor, noise: Tensor) -> float:
-    return make_factor(covariance, points[:0], capacity=len(points)).add(points, noise).sum().item()
-
-
-@dataclass(frozen=True, eq=False)
-class _Ridge(Estimator):
-    factor: Factor
-    radius: float
-
-    def fit(self, targets: Tensor) -> Callable[[Tensor | None], Tensor]:
-        return lambda x: self.factor.mean(targets[:, None], x)[:, 0]
-
-    def bonus(self, x: Tensor | None) -> Tensor:
-        variance = self.factor.pool_variance if x is None else self.factor.variance(x)
-        return self.radius * variance.sqrt()
 
 
 class KOVI(ValueIteration):
@@ -89,8 +67,14 @@ class KOVI(ValueIteration):
         covariance = as_scalar_covariance(self._kernel, queries)
         factor = make_factor(covariance, queries, capacity=len(points))
         gain = factor.add(points, self._noise / counts).sum().item()
-        return _Ridge(factor, self._radius(gain) / math.sqrt(self._noise))
+        radius = self._radius(gain) / math.sqrt(self._noise)
+
+        def bonus(x: Tensor | None) -> Tensor:
+            return radius * (factor.pool_variance if x is None else factor.variance(x)).sqrt()
+
+        return Estimator(lambda targets: lambda x: factor.mean(targets[:, None], x)[:, 0], bonus)
 
     def _gain(self, points: Tensor, counts: Tensor) -> float:
         covariance = as_scalar_covariance(self._kernel, points)
-        return merged_gain(covariance, points, torch.as_tensor(self._noise / counts))
+        factor = make_factor(covariance, points[:0], capacity=len(points))
+        return factor.add(points, self._noise / counts).sum().item()

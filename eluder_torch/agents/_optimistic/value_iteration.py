@@ -1,9 +1,9 @@
 """Optimistic least-squares value iteration: the loop that KOVI and F-LSVI share."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -21,14 +21,11 @@ from .._stored import Schema
 from .replay import Replay
 
 
-class Estimator(ABC):
-    """Regression and a bonus on one data set. Methods answer for `queries` when x is None."""
+class Estimator(NamedTuple):
+    """Regression and a bonus on one data set. Both answer for `queries` when x is None."""
 
-    @abstractmethod
-    def fit(self, targets: Tensor) -> Callable[[Tensor | None], Tensor]: ...
-
-    @abstractmethod
-    def bonus(self, x: Tensor | None) -> Tensor: ...
+    fit: Callable[[Tensor], Callable[[Tensor | None], Tensor]]  # from targets to a function of x
+    bonus: Callable[[Tensor | None], Tensor]
 
 
 class ValueIteration(EpisodicAgent):

@@ -102,7 +102,10 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
         for number, pair in enumerate(pairs, 1):
             axes = figure.add_subplot(down, across, number)
             if source.relief is not None:
-                _draw_relief(axes, source.relief, cloud)
+                extent = [end.item() for column in cloud.T for end in column.aminmax()]
+                heights = source.relief.numpy()
+                image = axes.imshow(heights, "gist_earth", alpha=0.7, origin="lower", extent=extent)
+                figure.colorbar(image, ax=axes, label="height (m)", shrink=0.8)
             for label, points, color, style in layers[source.relief is not None :]:
                 if len(points):
                     x, y = flat(points)[:, pair].T
@@ -114,14 +117,6 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
         figure.legend(
             *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, columnspacing=1
         )
-
-
-def _draw_relief(axes: Any, heights: Tensor, points: Tensor) -> None:
-    extent = [end.item() for column in points.T for end in column.aminmax()]
-    image = axes.imshow(
-        heights.numpy(), origin="lower", extent=extent, cmap="gist_earth", alpha=0.7
-    )
-    axes.figure.colorbar(image, ax=axes, label="height (m)", shrink=0.8)
 
 
 def _label_axes(

@@ -1,7 +1,6 @@
 """Print a command's result, and write its files whole or not at all."""
 
 import json
-import math
 import os
 import textwrap
 import warnings
@@ -34,14 +33,6 @@ def watch_precision() -> Iterator[Callable[[], bool]]:
         yield lambda: PrecisionWarning in seen
 
 
-def _without_infinity(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_infinity(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_infinity(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
 @dataclass
 class Report:
     """A result in three forms: labelled lines, JSON, and files by name."""
@@ -55,8 +46,9 @@ class Report:
         self.lines.append((label, text))
 
     def json(self) -> str:
-        document = {"format_version": FORMAT_VERSION, **self.data}
-        return json.dumps(_without_infinity(document), indent=2)
+        text = json.dumps({"format_version": FORMAT_VERSION, **self.data})
+        # Strict JSON has no Infinity or NaN, so they become null.
+        return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
 
     def summary(self) -> str:
         width = max(len(label) for label, _ in self.lines) + 2

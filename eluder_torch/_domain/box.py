@@ -102,11 +102,7 @@ class Box:
             A boolean tensor, shape (..., n).
         """
         points = as_points(x, "x").to(self.lower)
-        if points.shape[-1] != self.dim:
-            raise ValueError(
-                f"x has shape {tuple(points.shape)} but the box has {self.dim} columns. "
-                "Pass one row a point."
-            )
+        self._require_columns(points, "x")
         inside = ((points >= self.lower) & (points <= self.upper)).all(-1)
         for column, values in self.levels.items():
             inside &= torch.isin(points[..., column], values)
@@ -117,6 +113,13 @@ class Box:
         if self.constraint is not None and inside.any():
             inside[inside.clone()] = (self._constraint_values(points[inside]) <= 0).all(-1)
         return inside
+
+    def _require_columns(self, points: Tensor, name: str) -> None:
+        if points.shape[-1] != self.dim:
+            raise ValueError(
+                f"{name} has shape {tuple(points.shape)} but the box has {self.dim} columns. "
+                "Pass one row a point."
+            )
 
     def _slack(self, matrix: Tensor) -> Tensor:
         lower, upper = self._implied

@@ -74,11 +74,7 @@ def _inner_bounds(box: Box, points: Tensor) -> tuple[Tensor, Tensor]:
             f"box is {box}, but a PointSet keeps to plain bounds only. Use maximize_gain for "
             "constraints and levels."
         )
-    if points.shape[-1] != box.dim:
-        raise ValueError(
-            f"points has shape {tuple(points.shape)} but the box has {box.dim} columns. "
-            "Pass one row a point."
-        )
+    box._require_columns(points, "points")
     lower, upper = box.lower.to(points, copy=True), box.upper.to(points, copy=True)
     lower = torch.where(lower < box.lower.to(lower.device), lower.nextafter(upper), lower)
     return lower, torch.where(upper > box.upper.to(upper.device), upper.nextafter(lower), upper)

@@ -46,9 +46,10 @@ class Sampler:
 
     def __init__(self, box: Box, generator: torch.Generator) -> None:
         self._box, self._generator = box, generator
-        linear = torch.cat([box.equalities[0], box.inequalities[0]])
+        linear = box._half_spaces()[0]
+        self._linear = linear.any(0)  # the columns that enter a linear constraint
         # Levels that enter a linear constraint decide which polytope the other columns lie in.
-        self._tied = [column for column in box.levels if linear[:, column].any()]
+        self._tied = [column for column in box.levels if self._linear[column]]
         self._vertices = self._find_vertices() if len(linear) else []
         self._anchors = self._find_anchors()
 
@@ -99,8 +100,7 @@ class Sampler:
             share = math.ceil(count / len(self._vertices))
             mixed = torch.cat([self._mixtures(corners, share) for corners in self._vertices])
             # Columns outside every constraint keep their even spread.
-            linear = torch.cat([box.equalities[0], box.inequalities[0]]).any(0)
-            mixed = torch.where(linear, mixed, points[torch.arange(len(mixed)) % count])
+            mixed = torch.where(self._linear, mixed, points[torch.arange(len(mixed)) % count])
             points = torch.cat([mixed, points])
         for column, values in box.levels.items():
             rows = slice(-count if column in self._tied else 0, None)
@@ -116,10 +116,8 @@ class Sampler:
         weights = -self._uniform(count, most).clamp_min(1e-300).log()
         weights *= torch.arange(most, device=used.device) < used
         # As offsets from one vertex, so that columns they all share stay exact.
-        offsets = (corners[chosen] - corners[0]) * (weights / weights.sum(1, keepdim=True))[
-            ..., None
-        ]
-        return corners[0] + offsets.sum(1)
+        weights /= weights.sum(1, keepdim=True)
+        return corners[0] + ((corners[chosen] - corners[0]) * weights[..., None]).sum(1)
 
     def _find_vertices(self) -> list[Tensor]:
         """Vertices of the feasible polytope, one group for each combination of tied levels."""

@@ -34,12 +34,9 @@ def drawing(
         figure.suptitle(printable(title))
         yield figure
         if path is not None:
-            _write(figure, Path(path))
-
-
-def _write(figure: Any, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    save = functools.partial(figure.savefig, dpi=130, format=target.suffix[1:] or "png")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Glyph .* missing")
-        write_whole({target.name: save}, target.parent)
+            target = Path(path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            save = functools.partial(figure.savefig, dpi=130, format=target.suffix[1:] or "png")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Glyph .* missing")
+                write_whole({target.name: save}, target.parent)

@@ -12,11 +12,10 @@ from .._design.api import greedy_design
 from .._util.checks import TensorLike, as_count, as_indices, as_scale, require_finite
 from .._util.modes import detached
 from .batches import Forward, Inputs
-from .features import Extractor
+from .features import Extractor, Normalize
 from .gradients import Gradients
 from .isolation import borrowed, seeded
 from .layers import Reduce
-from .normalize import Normalize
 
 
 @detached

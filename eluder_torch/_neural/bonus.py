@@ -235,7 +235,8 @@ class ExplorationBonus(nn.Module):
                 f"noise={self.noise:g}. Scale the features down, or raise noise."
             )
         if x.device != self._totals.device:
-            self._set_state([tensor.to(x.device) for tensor in self._state()])
+            self._roots.set_terms(*(term.to(x.device) for term in self._roots.terms()))
+            self._totals = self._totals.to(x.device)
         return x.to(torch.float64, copy=True).mul_(self.noise**-0.5)
 
     def _absorb(self, rows: Tensor, ends: Tensor | None) -> Tensor:
@@ -259,16 +260,10 @@ class ExplorationBonus(nn.Module):
         count, total = totals[:, :1], totals[:, 1:]
         return torch.where(total > 0, raw / total * count, 0)
 
-    def _state(self) -> list[Tensor]:
-        return [*self._roots.terms(), self._totals]
-
-    def _set_state(self, state: list[Tensor]) -> None:
-        *terms, self._totals = state
-        self._roots.set_terms(*terms)
-
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        values = FORMAT_VERSION, np.float64(self.noise), self.form == "elliptical", *self._state()
+        settings = FORMAT_VERSION, np.float64(self.noise), self.form == "elliptical"
+        values = *settings, *self._roots.terms(), self._totals
         for name, value in zip(_SETTINGS + _STATE, values, strict=True):
             destination[prefix + name] = torch.as_tensor(value).clone()
 
@@ -281,7 +276,8 @@ class ExplorationBonus(nn.Module):
         super()._load_from_state_dict(rest, prefix, *others)
         missing_keys += [prefix + name for name in names if name not in saved]
         if len(saved) == len(names):
-            self._set_state(self._checked_state(saved))
+            *terms, self._totals = self._checked_state(saved)
+            self._roots.set_terms(*terms)
 
     def _checked_state(self, saved: dict[str, Tensor]) -> list[Tensor]:
         state = base, left, right, totals = [saved[name] for name in _STATE]

@@ -1,10 +1,10 @@
 """One row of features for each input, from a network's layer or from its gradients."""
 
 import reprlib
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple, get_args
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,26 @@ from .batches import Forward, Inputs, batches_of, default_forward, for_model, le
 from .gradients import GradientRows, Gradients
 from .isolation import untouched
 from .layers import Reduce, Reduction, find_layer, layer_rows, unwrapped
-from .normalize import Normalize, normalized, require_normalize
 from .ranks import from_every_rank
+
+Normalize = Literal["none", "rows", "global", "centered"]
+
+
+def normalized(features: Tensor, normalize: Normalize) -> Tensor:
+    """Rescale float64 features (n, p), differentiably. What is zero stays zero."""
+    if normalize == "none" or features.numel() == 0:
+        return features
+    if normalize == "centered":
+        # By way of one row, so that equal rows cancel exactly and rounding is not blown up.
+        features = features - features[:1]
+        features = features - features.mean(0)
+    dims = (1,) if normalize == "rows" else (0, 1)
+    largest = features.detach().abs().amax(dims, keepdim=True)
+    features = features / torch.where(largest > 0, largest, 1)  # squares could overflow
+    squares = features.square().sum(dims, keepdim=True)
+    if normalize != "rows":
+        squares = squares / len(features)
+    return features / torch.where(largest > 0, squares, 1).sqrt()
 
 
 class Extracted(NamedTuple):
@@ -47,7 +65,7 @@ class Extractor:
             )
         if not callable(self.reduce):
             require_choice(self.reduce, "reduce", get_args(Reduction))
-        require_normalize(self.normalize)
+        require_choice(self.normalize, "normalize", get_args(Normalize))
         object.__setattr__(self, "batch_size", as_count(self.batch_size, "batch_size", least=1))
         object.__setattr__(self, "seed", as_count(self.seed, "seed"))
 
@@ -58,10 +76,14 @@ class Extractor:
     @detached
     def raw(self, model: nn.Module, inputs: Any, name: str) -> Extracted:
         """The features as the network gives them, on the device of the inputs."""
-        model = unwrapped(model)
+        model, forward = unwrapped(model), self.forward or default_forward
         batches: Any = batches_of(inputs, name, self.batch_size)
         with untouched(model, self.seed), closing(batches):
-            rows_of = self._mapping(model)
+            if isinstance(self.layer, Gradients):
+                rows_of: Any = GradientRows(model, self.layer, forward, self.seed)
+            else:
+                layer = find_layer(model, self.layer)
+                rows_of = partial(layer_rows, model, self.layer, layer, forward, self.reduce)
             parts = [
                 rows_of(for_model(batch, model)).to(leading_tensor(batch).device).double()
                 for batch in batches
@@ -96,13 +118,6 @@ class Extractor:
         remedy = f"Check the network's weights, and that row of {name}."
         require_finite(rows, "features", remedy)
         return normalized(rows, self.normalize)
-
-    def _mapping(self, model: nn.Module) -> Callable[[Any], Tensor]:
-        forward, name = self.forward or default_forward, self.layer
-        if isinstance(name, Gradients):
-            return GradientRows(model, name, forward, self.seed)
-        layer = find_layer(model, name)
-        return lambda batch: layer_rows(model, name, layer, batch, forward, self.reduce)
 
 
 @detached

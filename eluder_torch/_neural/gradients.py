@@ -104,19 +104,15 @@ class GradientRows:
             )
         self.sketched = spec.sketch is not None and spec.sketch < self._total
         self._width = spec.sketch if self.sketched and spec.sketch else self._total
-        self._hashes = self._draw_hashes(make_generator(seed)) if self.sketched else {}
-        self._vectorised, self._count = True, 0
-
-    def _draw_hashes(self, generator: torch.Generator) -> dict[str, tuple[Tensor, Tensor]]:
-        """A shuffle and signs for each parameter. Unlike a scatter, their use is deterministic."""
-        hashes = {}
-        for name, parameter in self._parameters.items():
+        self._vectorised, self._count, generator = True, 0, make_generator(seed)
+        # A shuffle and signs for each parameter. Unlike a scatter, their use is deterministic.
+        self._hashes: dict[str, tuple[Tensor, Tensor]] = {}
+        for name, parameter in self._parameters.items() if self.sketched else ():
             size = math.ceil(parameter.numel() / self._width) * self._width
             kind = torch.int32 if size < 2**31 else torch.int64
             order = torch.randperm(size, generator=generator, dtype=kind)
             signs = torch.randint(2, (size,), generator=generator, dtype=torch.int8) * 2 - 1
-            hashes[name] = order.to(parameter.device), signs.to(parameter.device)
-        return hashes
+            self._hashes[name] = order.to(parameter.device), signs.to(parameter.device)
 
     def __call__(self, batch: Any) -> Tensor:
         first = leading_tensor(batch)

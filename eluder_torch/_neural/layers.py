@@ -50,7 +50,7 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
 
 
 def layer_rows(
-    model: nn.Module, name: str, layer: nn.Module, batch: Any, forward: Forward, reduce: Reduce
+    model: nn.Module, name: str, layer: nn.Module, forward: Forward, reduce: Reduce, batch: Any
 ) -> Tensor:
     """The features (n, p) of one batch. A layer that runs several times gives its last output."""
     seen: list[Any] = []

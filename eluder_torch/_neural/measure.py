@@ -14,10 +14,9 @@ from .._util.checks import as_count, as_number, as_scale, require_flag
 from .._util.clock import Clock
 from .._util.modes import detached
 from .batches import Forward, Inputs
-from .features import Extracted, Extractor
+from .features import Extracted, Extractor, Normalize
 from .gradients import Gradients
 from .layers import Reduce
-from .normalize import Normalize
 
 
 @dataclass(frozen=True, eq=False, repr=False)

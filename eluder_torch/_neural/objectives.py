@@ -1,5 +1,7 @@
 """Differentiable objectives on the features of a batch."""
 
+from typing import get_args
+
 import torch
 from torch import Tensor, nn
 
@@ -11,13 +13,14 @@ from .._util.checks import (
     as_number,
     as_scale,
     as_tensor,
+    require_choice,
     require_finite,
     require_flag,
     result_dtype,
 )
 from .._util.modes import eager
-from .normalize import Normalize, normalized, require_normalize
-from .ranks import gather_rows
+from .features import Normalize, normalized
+from .ranks import GatherRows, world_size
 
 
 class _Objective(nn.Module):
@@ -26,7 +29,7 @@ class _Objective(nn.Module):
     def __init__(self, kernel: Kernel | None, normalize: Normalize, gather: bool) -> None:
         super().__init__()
         require_kernel(kernel)
-        require_normalize(normalize)
+        require_choice(normalize, "normalize", get_args(Normalize))
         require_flag(gather, "gather")
         self.kernel, self.normalize, self.gather = kernel, normalize, bool(gather)
 
@@ -46,7 +49,9 @@ class _Objective(nn.Module):
                 f"features must have shape (batch, features), got {tuple(x.shape)}. Flatten or "
                 "pool them, as in features.flatten(1)."
             )
-        rows = gather_rows(x.double()) if self.gather else x.double()
+        rows = x.double()
+        if self.gather and world_size() > 1:
+            rows = GatherRows.apply(rows)  # type: ignore[no-untyped-call]
         # After gathering, so that every rank raises and none is left waiting.
         require_finite(rows, "features", "Check the network's weights, and that input.")
         return self._value(normalized(rows, self.normalize)).to(result_dtype(x))

@@ -33,7 +33,9 @@ def from_every_rank(work: Callable[[], T]) -> list[T]:
     return [result for result, _ in gathered]
 
 
-class _GatherRows(torch.autograd.Function):
+class GatherRows(torch.autograd.Function):
+    """All ranks' rows (n, p) in rank order, with gradients."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
         shape = torch.tensor(rows.shape, device=rows.device)
@@ -56,8 +58,3 @@ class _GatherRows(torch.autograd.Function):
         total = gradient.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total)
         return total[ctx.own]
-
-
-def gather_rows(rows: Tensor) -> Tensor:
-    """All ranks' rows (n, p) in rank order, with gradients."""
-    return rows if world_size() == 1 else _GatherRows.apply(rows)  # type: ignore[no-untyped-call]

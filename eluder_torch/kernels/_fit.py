@@ -170,7 +170,14 @@ def fit(
             "The likelihood cannot be computed with this kernel: K + noise·I is singular in "
             "float64. Start from an outputscale near the variance of y, or raise noise."
         )
-    _warn_if_only_noise(model, variance)
+    gram = model.gram()
+    shared = (gram - gram.diagonal().diag()).abs().amax(1).median().item()
+    if shared < 0.02 * variance:
+        warn(
+            f"The {len(gram)} measurements show almost no correlation between points, so the "
+            "fitted kernel says little about where to measure. Add measurements closer together, "
+            "or set the lengthscale yourself."
+        )
     subset = f"{len(order):,} of " if len(order) < len(points) else ""
     source = f"fitted by marginal likelihood to {subset}{len(points):,} measurements"
     level, mean = model.noise().mean().item(), model.constant().item()
@@ -251,14 +258,3 @@ def _maximise(model: _Model, start: Kernel, variance: float, steps: int) -> floa
         minimize(loss, best[1], jac=True, method="L-BFGS-B", bounds=bounds, options=options)
     assign(best[1])
     return -best[0]
-
-
-def _warn_if_only_noise(model: _Model, variance: float) -> None:
-    gram = model.gram()
-    shared = (gram - gram.diagonal().diag()).abs().amax(1).median().item()
-    if shared < 0.02 * variance:
-        warn(
-            f"The {len(gram)} measurements show almost no correlation between points, so the "
-            "fitted kernel says little about where to measure. Add measurements closer together, "
-            "or set the lengthscale yourself."
-        )

@@ -21,18 +21,13 @@ def log_scale() -> Any:
     return gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
 
 
-def _lengthscales(lengthscale: float | Sequence[float]) -> list[float]:
-    values = as_tensor(lengthscale, "lengthscale").reshape(-1).tolist()
-    if not values:
-        raise ValueError("lengthscale is empty. Pass one number, or one for each column.")
-    return [as_number(value, "lengthscale") for value in values]
-
-
 class _Stationary(gpytorch.kernels.ScaleKernel):  # type: ignore[misc]
     def __init__(
         self, kind: Any, lengthscale: float | Sequence[float], outputscale: float, **options: Any
     ) -> None:
-        values = _lengthscales(lengthscale)
+        given = as_tensor(lengthscale, "lengthscale").reshape(-1).tolist()
+        if not (values := [as_number(value, "lengthscale") for value in given]):
+            raise ValueError("lengthscale is empty. Pass one number, or one for each column.")
         base = kind(
             ard_num_dims=len(values) if len(values) > 1 else None,
             active_dims=as_active_dims(options.pop("active_dims")),

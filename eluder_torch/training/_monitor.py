@@ -19,12 +19,11 @@ from .._neural.batches import (
     require_inputs,
     tensors_in,
 )
-from .._neural.features import Extractor
+from .._neural.features import Extractor, Normalize
 from .._neural.gradients import Gradients
 from .._neural.isolation import is_lazy, seeded
 from .._neural.layers import Reduce
 from .._neural.measure import FeatureMeasurement, Meter
-from .._neural.normalize import Normalize
 from .._neural.ranks import from_every_rank, world_size
 from .._util.checks import as_count, require_flag
 from .._util.errors import warn
@@ -146,7 +145,8 @@ class EluderMonitor(Callback):
         """
         if not self.history:
             raise ValueError("history is empty. Train with this monitor, or load its state dict.")
-        return draw_history(self.history, self._settings, path)
+        figure: Figure = draw_history(self.history, self._settings, path)
+        return figure
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         for other in trainer.callbacks:  # type: ignore[attr-defined]

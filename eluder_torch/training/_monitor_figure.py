@@ -1,12 +1,9 @@
 """The monitor's figure."""
 
 import os
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from .._io.drawing import COLOURS, drawing, printable
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _PANELS = {
     "lower": "eluder dimension (bracket)",
@@ -17,7 +14,7 @@ _PANELS = {
 
 def draw_history(
     history: list[dict[str, Any]], settings: str, path: str | os.PathLike[str] | None
-) -> "Figure":
+) -> Any:
     keys = [key for key in _PANELS if any(key in record for record in history)]
     with drawing(path, "", 1 + 3.2 * len(keys), 3.9) as figure:
         panels = dict(zip(keys, figure.subplots(1, len(keys), squeeze=False)[0], strict=True))
@@ -30,7 +27,7 @@ def draw_history(
             text.set_text(printable(label))
         about = f"Linear functions of the features, on {history[-1]['points']} probe points"
         figure.suptitle(f"{about}\n{settings}", size=10)
-    return cast("Figure", figure)
+    return figure
 
 
 def _draw_curves(history: list[dict[str, Any]], panels: dict[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import reprlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -19,12 +19,6 @@ from .._util.checks import as_count, as_number, as_tensor
 from .._util.modes import detached
 
 Encoder: TypeAlias = Callable[[Any], Any]
-
-
-class _Step(NamedTuple):
-    observations: Sequence[Any]  # one for each environment
-    done: np.ndarray
-    active: np.ndarray
 
 
 class BonusMixin:
@@ -47,12 +41,23 @@ class BonusMixin:
                 f"envs={envs}."
             )
         if encoder is None:
-            _require_flat(space, bonus.dim)
+            try:
+                width = gymnasium.spaces.flatdim(space)
+            except (ValueError, NotImplementedError) as error:
+                raise TypeError(
+                    f"Observations in {space} are not vectors. Pass an encoder."
+                ) from error
+            if width != bonus.dim:
+                raise ValueError(
+                    f"bonus has dim={bonus.dim}, but an observation flattens to {width} numbers. "
+                    f"Build it with dim={width}, or pass an encoder."
+                )
         elif not callable(encoder):
             raise TypeError(f"encoder is {reprlib.repr(encoder)}. Pass a function or an nn.Module.")
         self._bonus, self._encoder, self._encoded_space = bonus, encoder, space
         self.scale = scale
-        self._kept: deque[_Step] = deque(maxlen=as_count(keep, "keep"))
+        # Each step's observations, done and active, with one entry for each environment.
+        self._kept: deque[tuple[Any, ...]] = deque(maxlen=as_count(keep, "keep"))
 
     @property
     def bonus(self) -> ExplorationBonus:
@@ -77,14 +82,15 @@ class BonusMixin:
         if self._kept.maxlen:
             # Copied, since environments may write the next observation over this one.
             stepped = np.ones(len(done), bool) if active is None else active.copy()
-            self._kept.append(_Step(copy.deepcopy(observations), np.array(done, bool), stepped))
+            self._kept.append((copy.deepcopy(observations), np.array(done, bool), stepped))
         return bonuses.cpu().numpy()
 
     def _start_episodes(self, which: np.ndarray | None = None) -> None:
         if self.bonus.memory == "episodic":
             self.bonus.reset(which)
             if self._kept:
-                self._kept[-1].done[slice(None) if which is None else which] = True
+                _, done, _ = self._kept[-1]
+                done[slice(None) if which is None else which] = True
 
     def rebuild(self) -> None:
         """Encode the last `keep` steps again, and make them the bonus's whole history."""
@@ -115,18 +121,6 @@ class BonusMixin:
                 f"but bonus has dim={self.bonus.dim}. Make it give a row of dim features for each."
             )
         return features.double()
-
-
-def _require_flat(space: gymnasium.Space[Any], dim: int) -> None:
-    try:
-        width = gymnasium.spaces.flatdim(space)
-    except (ValueError, NotImplementedError) as error:
-        raise TypeError(f"Observations in {space} are not vectors. Pass an encoder.") from error
-    if width != dim:
-        raise ValueError(
-            f"bonus has dim={dim}, but an observation flattens to {width} numbers. Build it with "
-            f"dim={width}, or pass an encoder."
-        )
 
 
 def _stacked(items: Sequence[Any]) -> Any:

@@ -41,8 +41,11 @@ def run(options: Namespace) -> None:
     _describe_request(report, request)
     _describe_design(report, design, options, request.shared["targets"] is not None)
     _add_table(report, tables[0], source, design, shown=True)
-    refined = _refine(request, design, options) if options.refine else None
-    if refined is not None:
+    refined = None
+    if options.refine:
+        box = Box(source.points.amin(0), source.points.amax(0))
+        search = {"start": design.points, "restarts": 0, "seed": options.seed, **request.shared}
+        refined = maximize_gain(box, len(design.points) or options.size, **search)
         how = "by gradient ascent in the bounding box"
         report.add("Refined", f"gain {refined.gain:.6g} nats {how}")
         report.add("  best there", _bound_in_words(refined))
@@ -52,13 +55,6 @@ def run(options: Namespace) -> None:
     report.files["gain.png"] = lambda path: draw_gain(path, design, refined, source.name)
     report.files["points.png"] = lambda path: draw_points(path, request, design, refined)
     deliver(report, options)
-
-
-def _refine(request: Request, design: Design, options: Namespace) -> Design:
-    points = request.source.points
-    box, size = Box(points.amin(0), points.amax(0)), len(design.points) or options.size
-    search = {"start": design.points, "restarts": 0, "seed": options.seed, **request.shared}
-    return maximize_gain(box, size, **search)
 
 
 def _describe_request(report: Report, request: Request) -> None:

@@ -19,7 +19,7 @@ from ..._util.errors import warn
 from ...training import AgentModule, DesignModule
 from ..figures import draw_ascent
 from ..inputs.config import Config, quiet_lightning
-from ..inputs.experiment import build_agent, build_design, build_env, find_config
+from ..inputs.experiment import build, build_agent, build_env, find_config
 from ..output import Report, check_destination, deliver
 
 _CHECKPOINT, _CONFIG, _FIGURE = "last.ckpt", "config.yaml", "run.png"
@@ -58,7 +58,7 @@ def run(options: Namespace) -> None:
             env = build_env(config.values["env"], seed)
             module = AgentModule(build_agent(config.values["agent"], env, seed), env, seed=seed)
         else:
-            module = build_design(config.values["design"], seed)
+            module = build(DesignModule, "design", config.values["design"], seed=seed)
         _train(module, config, options)
     report = _agent_report(module) if isinstance(module, AgentModule) else _design_report(module)
     report.data["config"] = config.experiment()

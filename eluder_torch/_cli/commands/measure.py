@@ -57,7 +57,7 @@ def run(options: Namespace) -> None:
         describe_model(report, model.kernel, model.source, model.noise)
     else:
         kind = class_of(options, source.domain, len(source.names))
-        report.lines.append(("Class", repr(kind)))
+        report.add("Class", repr(kind))
     report.data["class"] = options.function_class
 
     domain = None if options.function_class == "finite" else source.domain
@@ -72,12 +72,8 @@ def run(options: Namespace) -> None:
                 source.domain, kernel=model.kernel, noise=noise, c=options.critical, **running
             )
             words = f"{_words(critical)} at c = {options.critical:g}, noise {noise:.4g}"
-            report.lines.append(("Critical gain", words))
-            report.data["critical_gain"] = {
-                **_fields(critical),
-                "c": options.critical,
-                "noise": noise,
-            }
+            report.add("Critical gain", words)
+            report.data["critical_gain"] = dict(_fields(critical), c=options.critical, noise=noise)
 
     others = [
         eluder_dimension(kind, domain, epsilon=epsilon, restarts=0, **bracketing)
@@ -151,7 +147,7 @@ def _describe_dimension(report: Report, found: EluderDimension) -> None:
             f"at most {found.theorem_upper:,}" if found.theorem_upper < math.inf else "no bound"
         )
         words = f"Theorem 3.2 gives at least {found.theorem_lower:,}; Theorem 3.1, {theorem}"
-        report.lines.append(("  for comparison", words))
+        report.add("  for comparison", words)
     report.data["eluder_dimension"] = {
         **_fields(found),
         "epsilon": found.epsilon,
@@ -172,13 +168,11 @@ def _describe_gain(
     if source.box is not None:
         return
     if len(source.points) > _MOST_ROWS_FOR_GAIN and (source.categories or not linear):
-        report.lines.append(
-            ("Information gain", f"not computed above {_MOST_ROWS_FOR_GAIN:,} rows")
-        )
+        report.add("Information gain", f"not computed above {_MOST_ROWS_FOR_GAIN:,} rows")
         return
     with watch_precision() as estimated:
         gain = information_gain(source.points, kernel=kernel, noise=noise).item()
     status = "an estimate" if estimated() else "exact"
     words = f"{gain:.6g} nats from all rows at noise {noise:.4g} ({status})"
-    report.lines.append(("Information gain", words))
+    report.add("Information gain", words)
     report.data["information_gain"] = {"value": gain, "noise": noise, "is_estimate": estimated()}

@@ -52,18 +52,6 @@ def quiet_lightning() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-def _make_parser() -> LightningArgumentParser:
-    parser = LightningArgumentParser(exit_on_error=False)
-    parser.add_argument("--config", action="config")
-    parser.add_argument("--format_version", type=int, default=FORMAT_VERSION)
-    parser.add_argument("--seed", type=int, default=0)
-    for name in SECTIONS:
-        parser.add_argument(f"--{name}", type=dict[str, Any] | None)
-    parser.add_lightning_class_args(Trainer, "trainer")
-    parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
-    return parser
-
-
 class Config:
     """`trainer` is Lightning's. The other sections are plain data, which `experiment` builds."""
 
@@ -71,9 +59,16 @@ class Config:
         """Each override is written as --name=value."""
         load_document(read_text(path)[0], str(path), [], ["seed", *SECTIONS, "trainer"])
         native = [o for o in overrides if not o.startswith(tuple(f"--{s}." for s in SECTIONS))]
-        self._parser = _make_parser()
+        parser = self._parser = LightningArgumentParser(exit_on_error=False)
+        parser.add_argument("--config", action="config")
+        parser.add_argument("--format_version", type=int, default=FORMAT_VERSION)
+        parser.add_argument("--seed", type=int, default=0)
+        for name in SECTIONS:
+            parser.add_argument(f"--{name}", type=dict[str, Any] | None)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
         try:
-            self.values = self._parser.parse_args(["--config", str(path), *native])
+            self.values = parser.parse_args(["--config", str(path), *native])
         except argparse.ArgumentError as error:
             fault = " ".join(str(error).split())
             raise ValueError(f"In {path} or its overrides: {fault}") from None

@@ -16,7 +16,6 @@ from ..._classes.rkhs_ball import RKHSBall
 from ..._domain.box import Box
 from ..._rollout.agent import Agent, Env
 from ...kernels._yaml import build_kernel
-from ...training import DesignModule
 
 _AGENTS = (
     *("GPUCB", "GPThompson", "KOVI", "FLSVI"),
@@ -38,7 +37,7 @@ def find_config(name: str) -> Path:
     return known[name]
 
 
-def _call(make: Callable[..., Any], where: str, given: dict[str, Any], **offered: Any) -> Any:
+def build(make: Callable[..., Any], where: str, given: dict[str, Any], **offered: Any) -> Any:
     """`offered` arguments are passed if `make` names them and the config does not."""
     parameters = inspect.signature(make).parameters
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -47,8 +46,8 @@ def _call(make: Callable[..., Any], where: str, given: dict[str, Any], **offered
         if name == "env" or (name not in parameters and not open_ended):
             known = ", ".join(name for name in parameters if name != "env") or "none"
             raise ValueError(f"{where} has the unknown key {name!r}. Its arguments are: {known}.")
-        build = _DESCRIBED.get(name) if value is not None else None
-        arguments[name] = build(value, f"{where}.{name}") if build else value
+        described = _DESCRIBED.get(name) if value is not None else None
+        arguments[name] = described(value, f"{where}.{name}") if described else value
     for name, parameter in parameters.items():
         variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if parameter.default is parameter.empty and not variadic and name not in arguments:
@@ -60,7 +59,7 @@ def _from_mapping(make: Callable[..., Any], value: Any, where: str) -> Any:
     if not isinstance(value, dict):
         names = " and ".join(list(inspect.signature(make).parameters)[:2])
         raise ValueError(f"{where} is {value!r}. Give it {names}.")
-    return _call(make, where, value)
+    return build(make, where, value)
 
 
 # Arguments that a config describes, and does not give.
@@ -83,7 +82,7 @@ def build_env(section: dict[str, Any] | None, seed: int) -> Env:
     kind, arguments = _typed(section, "env")
     kind = kind.removeprefix("eluder/").removesuffix("-v0") if kind.startswith("eluder/") else kind
     if kind in envs.__all__:
-        return _call(getattr(envs, kind), "env", arguments, seed=seed)  # type: ignore[no-any-return]
+        return build(getattr(envs, kind), "env", arguments, seed=seed)  # type: ignore[no-any-return]
     try:
         return gym.make(kind, **arguments)
     except (gym.error.Error, ImportError) as error:
@@ -116,8 +115,4 @@ def build_agent(section: dict[str, Any] | None, env: Env, seed: int) -> Agent:
         offered["domain"] = env.unwrapped.arms
     elif isinstance(actions, gym.spaces.Box) and actions.is_bounded():
         offered["domain"] = Box(actions.low.ravel(), actions.high.ravel())
-    return _call(_agent_maker(kind), "agent", arguments, **offered)  # type: ignore[no-any-return]
-
-
-def build_design(section: dict[str, Any], seed: int) -> DesignModule:
-    return _call(DesignModule, "design", section, seed=seed)  # type: ignore[no-any-return]
+    return build(_agent_maker(kind), "agent", arguments, **offered)  # type: ignore[no-any-return]

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from typing import NamedTuple
 
 from .cells import Cell, is_missing, key_of, looks_decorated, looks_numeric, text_of
 from .files import Grid
@@ -16,12 +15,6 @@ _UNIT = re.compile(
 _SUMMARY = re.compile(
     r"((grand|sub) ?)?(totals?|sum|mean|average|summe|gesamt|somme|totale|totaal|suma):?"
 )
-
-
-class Layout(NamedTuple):
-    names: list[str] | None
-    rows: list[Row]
-    notes: list[str]
 
 
 def _filled(cells: list[Cell]) -> int:
@@ -46,7 +39,10 @@ def _at(cells: list[Cell], columns: list[int]) -> list[Cell]:
     return [cells[column] if column < len(cells) else None for column in columns]
 
 
-def find_layout(grid: Grid, source: str, header: int | None) -> Layout:
+def find_layout(
+    grid: Grid, source: str, header: int | None
+) -> tuple[list[str] | None, list[Row], list[str]]:
+    """The header's names, the rows of data, and notes on what was skipped."""
     rows = [row for row in grid.rows if _filled(row[1])]
     rows = [row for row in rows if not text_of(row[1][0]).startswith("```")]
     if not rows:
@@ -78,7 +74,7 @@ def find_layout(grid: Grid, source: str, header: int | None) -> Layout:
         data = data[:-1]
     if not data:
         raise ValueError(f"{source} has a header but no rows of data. Add one row for each point.")
-    return Layout(names, _squared(data, names, source), notes)
+    return names, _squared(data, names, source), notes
 
 
 def _find_header(rows: list[Row], numeric: list[int], source: str, delimiter: str | None) -> int:

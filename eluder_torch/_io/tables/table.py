@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -190,9 +189,10 @@ def table_of_array(source: str, array: NDArray[Any], names: list[str] | None = N
 def _table_of_grid(source: str, grid: Grid, options: ReadOptions) -> Table:
     names, rows, notes = find_layout(grid, source, options.header)
     columns: list[Column] = [list(cells) for cells in zip(*(c for _, c in rows), strict=True)]
-    votes: Counter[str] = decimal_marks(cell for _, cells in rows[:5000] for cell in cells)
+    votes = decimal_marks(cell for _, cells in rows[:5000] for cell in cells)
     # Where only cells like 1.234 occur, the separator tells: commas and tabs go with a point.
-    usual = "." if grid.delimiter != ";" and not _has_commas(rows) else None
+    commas = (c for _, cells in rows for c in cells if isinstance(c, str) and "," in c)
+    usual = "." if grid.delimiter != ";" and not any(map(looks_numeric, commas)) else None
     decimal = options.decimal or (
         next(iter(votes)) if len(votes) == 1 else None if votes else usual
     )
@@ -200,12 +200,4 @@ def _table_of_grid(source: str, grid: Grid, options: ReadOptions) -> Table:
     named = _names(names, len(columns))
     return Table(
         source, named, columns, numbers, grid.delimiter, decimal, bool(names), False, notes
-    )
-
-
-def _has_commas(rows: list[tuple[int, list[Cell]]]) -> bool:
-    return any(
-        isinstance(cell, str) and "," in cell and looks_numeric(cell)
-        for _, cells in rows
-        for cell in cells
     )

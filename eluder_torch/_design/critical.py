@@ -4,7 +4,6 @@ import itertools
 import math
 
 import torch
-from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._domain.box import Box
@@ -127,19 +126,14 @@ def _raise_by_rounding(
     high = int(min(upper, 4 * tangent.weights.sum().item() + 1))
     while lower < high and not clock.expired():
         size = (lower + high) // 2
-        counts = _whole_counts(shares, size)
+        counts = (shares * size).floor()
+        spare = min(max(0, size - int(counts.sum())), len(counts))
+        counts[(shares * size - counts).topk(spare).indices] += 1
         used = counts.nonzero()[:, 0]
         state = pool.state(len(used))
         gain = state.add_weighted(used, counts[used]) - len(used) * state.rounding()
         lower, high = (size + 1, high) if gain > rate * size else (lower, size)
     return lower
-
-
-def _whole_counts(shares: Tensor, size: int) -> Tensor:
-    counts = (shares * size).floor()
-    spare = max(0, size - int(counts.sum()))
-    counts[(shares * size - counts).topk(min(spare, len(counts))).indices] += 1
-    return counts
 
 
 def _close_by_enumeration(

@@ -16,7 +16,7 @@ from .._util.seeds import make_generator
 from .criteria.accept import Setting, as_criterion
 from .distributed.footprint import Footprint
 from .distributed.large_search import maximize_in_parts
-from .problem import as_spacing, check_candidates, check_limits, require_room
+from .problem import check_candidates, check_limits, require_room
 from .result import Design
 from .search.box_search import BoxSearch, check_start
 from .search.pool_search import maximize_on_pool
@@ -93,7 +93,8 @@ def optimal_design(
     if box is not None:
         _refuse_on_a_box(forbidden=forbidden, costs=costs, budget=budget, memory_limit=memory_limit)
         require_flag(replace, "replace")
-        size, spacing, like = as_count(size, "size"), as_spacing(min_spacing), box.lower[None]
+        size, like = as_count(size, "size"), box.lower[None]
+        spacing = check_limits(like, False, min_spacing, None, None).spacing
         limits = Limits(not spacing and (replace or bool(box._free.any())), spacing)
         # Rounding to float32 could break the spacing.
         dtype = like.dtype if spacing else box._dtype

@@ -33,10 +33,6 @@ def require_room(criterion: Criterion, size: int, points: Tensor) -> None:
     require_memory(entries, points.device, f"A design of size {size:,}", "Lower size.")
 
 
-def as_spacing(min_spacing: float | None) -> float:
-    return 0.0 if min_spacing is None else as_number(min_spacing, "min_spacing", allow_zero=True)
-
-
 @dataclass(frozen=True, eq=False)
 class PoolProblem:
     """`pool` holds the allowed candidates only; `allowed` are their rows among all of them."""
@@ -103,7 +99,7 @@ def check_limits(
     costs: TensorLike | None,
     budget: float | None,
 ) -> Limits:
-    spacing = as_spacing(min_spacing)
+    spacing = 0.0 if min_spacing is None else as_number(min_spacing, "min_spacing", allow_zero=True)
     require_flag(replace, "replace")
     if replace and spacing:
         raise ValueError(
@@ -125,7 +121,10 @@ def check_candidates(
     setting = Setting(points, False, result_dtype(points), size, limits, given, given_noise)
     criterion, noise = as_criterion(criterion, setting)
     tracker = Tracker(limits, points)
-    ruled_out = tracker.bar(criterion.given.points, _forbidden_mask(forbidden, points))
+    marks = as_indices(
+        [] if forbidden is None else forbidden, "forbidden", len(points), allow_mask=True
+    )
+    ruled_out = tracker.bar(criterion.given.points, marks.to(points.device))
     return Candidates(points, noise, criterion, limits, size, tracker.closed, ruled_out)
 
 
@@ -140,14 +139,6 @@ def require_enough(size: int, count: int, limits: Limits, ruled_out: dict[str, i
         f"size is {size}, but {supply if reasons else f'there are only {count} candidates'}. "
         + ("Lower size or min_spacing." if limits.spacing and count else remedy)
     )
-
-
-def _forbidden_mask(forbidden: TensorLike | None, points: Tensor) -> Tensor:
-    mask = torch.zeros(len(points), dtype=torch.bool, device=points.device)
-    if forbidden is None:
-        return mask
-    marks = as_indices(forbidden, "forbidden", len(points), allow_mask=True)
-    return mask.index_fill_(0, marks.to(points.device), True)
 
 
 def _costs_and_budget(

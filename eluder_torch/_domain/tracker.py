@@ -19,7 +19,9 @@ class Tracker:
 
     def bar(self, given: Tensor, forbidden: Tensor | None = None) -> dict[str, int]:
         """Close what no design may hold, and return how many are closed for each reason."""
-        limits, reasons = self.limits, {} if forbidden is None else {"forbidden": forbidden}
+        limits, reasons = self.limits, {}
+        if forbidden is not None:
+            reasons["forbidden"] = torch.zeros_like(self.closed).index_fill_(0, forbidden, True)
         if limits.spacing:
             near = limits.crowded(given, self.points)
             reasons[f"within min_spacing={limits.spacing:g} of a given point"] = near

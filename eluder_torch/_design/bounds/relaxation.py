@@ -6,7 +6,7 @@ every design. The search below only makes that bound tight; soundness never depe
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,19 +25,6 @@ _SCOUTS = 8192  # early rounds scan only this many candidates of a larger pool
 _MOST_SUPPORT = 3000
 
 
-class Goal(Protocol):
-    """What a certificate is wanted for."""
-
-    def size(self, gain: float) -> float:
-        """The total weight to aim for, when the present weights give `gain`."""
-
-    def score(self, certificate: Certificate) -> float:
-        """The number to make small."""
-
-    def ideal(self, gain: float) -> float:
-        """About the least score that any certificate can have."""
-
-
 @dataclass(frozen=True)
 class BoundAt:
     """The least bound for designs of `count` points."""
@@ -45,12 +32,15 @@ class BoundAt:
     count: int
 
     def size(self, gain: float) -> float:
+        """The total weight to aim for, when the present weights give `gain`."""
         return self.count
 
     def score(self, certificate: Certificate) -> float:
+        """The number to make small."""
         return certificate.bound(self.count)
 
     def ideal(self, gain: float) -> float:
+        """About the least score that any certificate can have."""
         return gain
 
 
@@ -69,6 +59,9 @@ class Crossing:
 
     def ideal(self, gain: float) -> float:
         return self.size(gain)
+
+
+Goal = BoundAt | Crossing  # what a certificate is wanted for
 
 
 class Tangent(NamedTuple):

@@ -29,15 +29,9 @@ def greedy_in_rounds(candidates: Candidates, ranks: Ranks, clock: Clock) -> Desi
         require_full(size, candidates.limits, run.picks, *GREEDY_FELL_SHORT)
     wide = ranks.numbers(len(candidates.points) and candidates.dtype == torch.float64).any()
     chosen = candidates.criterion.pool(*run.observed)
-    return make_design(
-        chosen,
-        chosen.index(run.picks),
-        bounds,
-        torch.float64 if wide else candidates.dtype if ranks.size == 1 else torch.float32,
-        clock,
-        rounding=run.rounding,
-        cost=None if candidates.limits.costs is None else run.cost,
-    )
+    dtype = torch.float64 if wide else candidates.dtype if ranks.size == 1 else torch.float32
+    indices, cost = chosen.index(run.picks), None if candidates.limits.costs is None else run.cost
+    return make_design(chosen, indices, bounds, dtype, clock, rounding=run.rounding, cost=cost)
 
 
 def require_same_problem(candidates: Candidates, kernel: Kernel | None, ranks: Ranks) -> None:
@@ -58,12 +52,8 @@ def require_same_problem(candidates: Candidates, kernel: Kernel | None, ranks: R
             "budget, or whether there are costs,": [limits.budget, limits.costs is None],
         }
     )
-    _require_same_values(candidates, ranks)
-
-
-def _require_same_values(candidates: Candidates, ranks: Ranks) -> None:
-    """A kernel's plain settings and functions cannot be compared, so its values are."""
-    own, criterion = candidates.points[:_PROBED].double(), candidates.criterion
+    # A kernel's plain settings and functions cannot be compared, so its values are.
+    own = candidates.points[:_PROBED].double()
     padded = torch.nn.functional.pad(own, (0, 0, 0, _PROBED - len(own)), value=math.nan)
     rows = ranks.gather(padded).flatten(0, 1)
     with ranks.together():
@@ -145,13 +135,7 @@ def maximize_in_parts(
         relaxation = Relaxation(whole.pool, whole.limits, picks, generator)
         bounds.offer(relaxation.solve(BoundAt(size), clock).bounds(size), "relaxation")
         continuous = continuous_design(relaxation.tangent, whole.allowed, candidates.dtype)
-    chosen = candidates.pool(found.indices)
+    chosen, dtype = candidates.pool(found.indices), candidates.dtype
     return make_design(
-        chosen,
-        found.indices,
-        bounds,
-        candidates.dtype,
-        clock,
-        cost=found.cost,
-        continuous=continuous,
+        chosen, found.indices, bounds, dtype, clock, cost=found.cost, continuous=continuous
     )

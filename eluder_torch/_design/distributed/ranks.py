@@ -2,7 +2,7 @@
 
 import reprlib
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -41,21 +41,18 @@ class Ranks:
             return message[None]
         own = message.to(self._device).contiguous()
         received = [torch.empty_like(own) for _ in range(self.size)]
-        self._communicate(lambda: dist.all_gather(received, own, group=self._group))
-        return torch.stack(received).to(message.device)
-
-    def numbers(self, *values: float) -> Tensor:
-        return self.gather(torch.tensor(values, dtype=torch.float64))
-
-    def _communicate(self, collective: Callable[[], Any]) -> None:
         try:
-            collective()
+            dist.all_gather(received, own, group=self._group)
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank {self.rank} lost contact with its group: another rank has died, or did not "
                 "answer within the group's timeout. Check the other ranks' output, and that every "
                 f"rank makes this call. The backend said: {error}"
             ) from error
+        return torch.stack(received).to(message.device)
+
+    def numbers(self, *values: float) -> Tensor:
+        return self.gather(torch.tensor(values, dtype=torch.float64))
 
     @contextmanager
     def together(self) -> Iterator[None]:

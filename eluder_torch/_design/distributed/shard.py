@@ -59,7 +59,8 @@ class Shard:
         """Make the growth exact for the `count` best open candidates, and any that score more."""
         stale = self._live.clone()
         if self._block is None or not self.criterion.submodular:
-            return self._recompute(stale)
+            self._recompute(stale)
+            return
         stride = max(1, len(stale) // _SAMPLE)
         sample = self._scores()[::stride].sort(descending=True).values
         for doubling in range(64):
@@ -70,7 +71,6 @@ class Shard:
             stale &= ~due
             if not stale.any() or (self._scores() >= max(level, 0.0)).count_nonzero() > count:
                 break
-        return None
 
     def leaders(self, length: int) -> tuple[Tensor, Rival]:
         """At most `length` open candidates that hold the winner, and the best of the others."""

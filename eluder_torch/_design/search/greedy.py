@@ -1,5 +1,6 @@
 """Greedy selection on a pool, with the bound that its own increments give."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -90,11 +91,11 @@ def tighten_at_every_prefix(run: GreedyRun, limits: Limits) -> None:
         run.bounds = torch.minimum(run.bounds, least * (1 + 2 * (size + 4) * ROUNDOFF))
 
 
-def better_greedy(greedy: Callable[[bool], Run], limits: Limits) -> Run:
+def better_greedy(greedy: Callable[..., Run], limits: Limits) -> Run:
     """Under a budget, the better of gain first and gain per cost first, with the bounds of both."""
-    run = greedy(False)
+    run = greedy(per_cost=False)
     if limits.budgeted and run.bounds is not None:
-        thrifty = greedy(True)
+        thrifty = greedy(per_cost=True)
         assert thrifty.bounds is not None
         run.bounds = thrifty.bounds = torch.minimum(run.bounds, thrifty.bounds)
         return thrifty if thrifty.gain > run.gain else run
@@ -104,11 +105,8 @@ def better_greedy(greedy: Callable[[bool], Run], limits: Limits) -> Run:
 def greedy_with_bounds(
     pool: Pool, size: int, limits: Limits, clock: Clock
 ) -> tuple[GreedyRun, Bounds]:
-    run = better_greedy(
-        lambda per_cost: run_greedy(pool, size, limits, clock, per_cost=per_cost, bounded=True),
-        limits,
-    )
-    bounds = Bounds.unknown(size, pool.prior)
+    greedy = functools.partial(run_greedy, pool, size, limits, clock, bounded=True)
+    run, bounds = better_greedy(greedy, limits), Bounds.unknown(size, pool.prior)
     if run.bounds is not None:
         bounds.offer(prior_certificate(pool, limits).bounds(size), "prior variance")
         bounds.offer(run.bounds, "submodularity")

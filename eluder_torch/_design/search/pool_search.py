@@ -1,6 +1,7 @@
 """Designs on a pool: greedy alone, or greedy followed by everything that can improve on it."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ..._domain.limits import Limits
 from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
 from ..bounds.certificate import Bounds
-from ..bounds.relaxation import BoundAt, Relaxation, Tangent
+from ..bounds.relaxation import BoundAt, Relaxation
 from ..problem import PoolProblem
 from ..report import continuous_design, make_design
 from ..result import Design
@@ -25,7 +26,7 @@ def greedy_on_pool(problem: PoolProblem, clock: Clock) -> Design:
     run, bounds = greedy_with_bounds(problem.pool, problem.size, problem.limits, clock)
     if not clock.timed_out:
         require_full(problem.size, problem.limits, run.picks, *GREEDY_FELL_SHORT)
-    return _design(problem, run.picks, bounds, run.rounding, clock, None)
+    return _design(problem, run.picks, bounds, clock, run.rounding)
 
 
 def maximize_on_pool(
@@ -75,7 +76,8 @@ def maximize_on_pool(
     if size and enumerated is None:
         best = exchange.restart(best, restarts, bounds.final, generator)
     require_full(size, limits, best.picks, "the search placed at most", "Lower either.")
-    return _design(problem, in_greedy_order(pool, best.picks), bounds, None, clock, tangent)
+    design = _design(problem, in_greedy_order(pool, best.picks), bounds, clock, None)
+    return replace(design, continuous=continuous_design(tangent, problem.allowed, problem.dtype))
 
 
 def _check_start(problem: PoolProblem, start: Tensor) -> list[int]:
@@ -100,22 +102,9 @@ def require_full(size: int, limits: Limits, picks: list[int], outcome: str, reme
 
 
 def _design(
-    problem: PoolProblem,
-    picks: list[int],
-    bounds: Bounds,
-    rounding: float | None,
-    clock: Clock,
-    tangent: Tangent | None,
+    problem: PoolProblem, picks: list[int], bounds: Bounds, clock: Clock, rounding: float | None
 ) -> Design:
     index, limits = problem.pool.index(picks), problem.limits
-    dtype = problem.dtype
-    return make_design(
-        problem.pool.subset(index),
-        problem.allowed[index],
-        bounds,
-        dtype,
-        clock,
-        rounding=rounding,
-        cost=None if limits.costs is None else limits.cost(index),
-        continuous=continuous_design(tangent, problem.allowed, dtype),
-    )
+    chosen, indices = problem.pool.subset(index), problem.allowed[index]
+    cost = None if limits.costs is None else limits.cost(index)
+    return make_design(chosen, indices, bounds, problem.dtype, clock, rounding=rounding, cost=cost)

@@ -1,14 +1,14 @@
 """The eluder dimension of any function class, as a bracket."""
 
 from .._domain.box import Box
-from .._util.checks import TensorLike, as_count, as_number
+from .._util.checks import TensorLike, as_count, as_number, require_choice
 from .._util.clock import Clock
 from .._util.memory import limited
 from .._util.modes import detached
 from .._util.seeds import make_generator
 from .function_class import FunctionClass, require_domain
 from .result import EluderDimension
-from .searches.findings import Search
+from .searches.findings import EFFORTS, Effort, Search
 
 
 @detached
@@ -17,6 +17,7 @@ def eluder_dimension(
     domain: TensorLike | Box | None = None,
     *,
     epsilon: float,
+    effort: Effort = "default",
     restarts: int | None = None,
     seed: int = 0,
     time_limit: float | None = None,
@@ -36,6 +37,8 @@ def eluder_dimension(
             `GeneralizedLinearClass` or `NetworkClass`, or your own `FunctionClass`.
         domain: Candidates, shape (N, d), or a `Box`. A `FiniteClass` brings its own, so takes None.
         epsilon: The scale below which two functions count as agreeing.
+        effort: "quick", "default" or "thorough". Each proves both ends, and starts from the one
+            before, so more effort never loosens a bracket.
         restarts: How many more sequences to grow. For an RKHS, linear or quadratic class the
             default scales with the problem's size; for others it is 0.
         seed: Seeds this call's own generator.
@@ -55,6 +58,7 @@ def eluder_dimension(
     clock, generator = Clock(time_limit, progress), make_generator(seed)
     require_domain(function_class, domain)
     epsilon = as_number(epsilon, "epsilon")
+    require_choice(effort, "effort", EFFORTS)
     restarts = None if restarts is None else as_count(restarts, "restarts")
     on_box = isinstance(domain, Box)
     if memory_limit is not None and (on_box or not function_class._KEEPS_MEMORY_LIMIT):
@@ -63,7 +67,8 @@ def eluder_dimension(
             "Drop it."
         )
     with limited(memory_limit):
-        found = function_class._bracket(domain, Search(epsilon, restarts, generator, clock))
+        search = Search(epsilon, restarts, generator, clock, effort)
+        found = function_class._bracket(domain, search)
     certificate, upper = min(found.uppers.items(), key=lambda named: named[1])
     return EluderDimension(
         lower=len(found.points),

@@ -68,6 +68,15 @@ class EluderDimension(Bracket):
     theorem_lower: int | None = None
     theorem_upper: int | float | None = None
 
+    @property
+    def saturated(self) -> bool:
+        """Whether `upper` is the number of distinct rows, so that the pool may have set the answer.
+
+        It is `capped_by_pool`: rows that no sequence can hold together count once, as x and −x do
+        for features, and rows too short ever to be independent do not count.
+        """
+        return self.capped_by_pool
+
     def verify(self) -> bool:
         """Recheck every step of the sequence from its witness, with room for rounding.
 

@@ -38,6 +38,17 @@ class Opening(NamedTuple):
         """No two different candidates have less gain."""
         return math.log1p(2 * self.prior / rho + self.determinant / rho / rho) * (1 - 1e-12)
 
+    def goal(self, rho: float, condition: float = 1.0) -> Crossing:
+        """The gain that a sequence must exceed, if each width exceeds ε/`condition`."""
+        rate = math.log1p(1 / ((1 + rho) * condition**2)) * (1 - 1e-12)
+        return Crossing(max(rate, self.first_gain(rho)) - rate, rate)
+
+
+def length_below(size: float, opening_steps: int = 1) -> int | float:
+    """The longest sequence left when `size` is ruled out."""
+    # The test needs a step after the opening, which can meet its own bound with equality.
+    return max(opening_steps, math.ceil(size) - 1) if size < math.inf else math.inf
+
 
 def certified_uppers(
     space: Space, pool: Pool, picks: list[int], search: Search, condition: float = 1.0
@@ -62,23 +73,18 @@ def certified_uppers(
     paired: list[int | float] = []
 
     def crossing(rho: float) -> float:
-        rate = math.log1p(1 / ((1 + rho) * condition**2)) * (1 - 1e-12)
-        first = max(rate, opening.first_gain(rho))
+        goal = opening.goal(rho, condition)
         relaxation.pool = relaxation.pool.with_noise(rho * unit)
-        goal = Crossing(first - rate, rate)
         certificate = relaxation.solve(goal, search.clock, tolerance=2e-3, effort=6e10)
-        paired.append(length(certificate.crossing(opening.pair_gain(rho) - 2 * rate, rate), 2))
+        after_pair = certificate.crossing(opening.pair_gain(rho) - 2 * goal.rate, goal.rate)
+        paired.append(length_below(after_pair, 2))
         return goal.score(certificate)
-
-    def length(size: float, opening_steps: int = 1) -> int | float:
-        # The test needs a step after the opening, which can meet its own bound with equality.
-        return max(opening_steps, math.ceil(size) - 1) if size < math.inf else math.inf
 
     # Where ε is tiny, start from a noise that float64 can resolve.
     rho = max(_FIRST_RHO, 1e-10 * relaxation.pool.prior.max().item() / unit)
     best, step, turned = crossing(rho), 1 / _STEP, False
     for _ in range(_MOST_TRIES - 1):
-        if length(best) <= len(picks) or search.clock.expired():
+        if length_below(best) <= len(picks) or search.clock.expired():
             break
         found = crossing(rho * step)
         if found < best:
@@ -87,7 +93,7 @@ def certified_uppers(
             break
         else:
             step, turned = _STEP, True
-    return {"relaxation": min(length(best), *paired)}
+    return {"relaxation": min(length_below(best), *paired)}
 
 
 def least_pair_determinant(pool: Pool) -> float:

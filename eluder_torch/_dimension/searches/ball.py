@@ -18,9 +18,11 @@ from ..._numerics.distance import ROUNDOFF
 from ..._util.checks import TensorLike, as_pool
 from ..._util.errors import PrecisionWarning, warn
 from ..._util.memory import is_limited, require_memory
+from ..quick_upper import counted_upper, tangent_upper
 from ..upper import certified_uppers
 from ..width import width_unit
 from ..witness import KernelWitness
+from .blocked import blocked_walk
 from .exhaustive import MOST_POINTS, search_all_sets
 from .findings import Findings, Search
 from .walk import ProvedSteps, narrowest_first, widest_first
@@ -41,6 +43,23 @@ def bracket_ball(
     usable = usable_candidates(space)
     pool = space.pool.subset(usable)
 
+    if (
+        search.effort == "quick"
+        and space.box is None
+        and space.criterion.covariance.explicit
+        and len(pool)
+    ):
+        with clock.share(0.6):
+            sequence = blocked_walk(pool, torch.ones_like(pool.prior), clock)
+        ends: dict[str, int | float] = {
+            "pool size": len(pool),
+            "feature count": counted_upper(pool),
+        }
+        if len(sequence) < min(ends.values()):
+            ends["relaxation"] = tangent_upper(pool, 2 * max(1, len(sequence)), clock)
+        points = pool.points[sequence.picks]
+        witness = _witness(space, sequence, points, epsilon, unit)
+        return Findings(points.to(space.dtype), usable[sequence.picks], witness, ends)
     with clock.share(0.5):
         sequence, theorem_lower = _longest_sequence(pool, search)
     uppers: dict[str, int | float] = {"none": math.inf}

@@ -1,6 +1,6 @@
 """What every search for a bracket is given, and what it hands back."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,12 +8,16 @@ from torch import Tensor
 from ..._util.clock import Clock
 from ..witness import Witness
 
+Effort = Literal["quick", "default", "thorough"]
+EFFORTS: tuple[Effort, ...] = ("quick", "default", "thorough")
+
 
 class Search(NamedTuple):
     epsilon: float
     restarts: int | None
     generator: torch.Generator
     clock: Clock
+    effort: Effort = "default"
 
 
 class Findings(NamedTuple):

@@ -27,7 +27,7 @@ nav:
   - index.md
   - Measuring: [gain.md, dimension.md, brackets.md, kernels.md, theory.md]
   - Designing: [designs.md, command.md, guide-stations.md, guide-formulation.md]
-  - Learning: [agents.md, training.md, neural.md, exploration.md]
+  - Learning: [agents.md, training.md, neural.md, objectives.md, exploration.md]
   - Reference:
       - api.md
       - troubleshooting.md

@@ -45,8 +45,8 @@ class _Composite(Covariance):
     def description(self) -> dict[str, Any]:
         return {"type": type(self).__name__, "kernels": [part.description() for part in self.parts]}
 
-    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope | None:
-        parts = [found for part in self.parts if (found := part.envelope(farthest, rounding))]
+    def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope | None:
+        parts = [found for part in self.parts if (found := part.envelope(lower, upper, rounding))]
         if len(parts) < len(self.parts):
             return None
         uses = torch.stack([part.columns for part in parts]).sum(0)

@@ -1,4 +1,4 @@
-"""Two kernels that GPyTorch lacks. They are public through `eluder_torch.kernels`."""
+"""Kernels that GPyTorch lacks, and the base of more. See `eluder_torch.kernels`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._util.checks import as_count, as_number
+from .._util.checks import as_count, as_number, result_dtype
+from .forms import Covariance
 from .shadow import gpytorch, to_dense
 
 _Base = gpytorch.kernels.Kernel
@@ -18,6 +19,32 @@ def as_active_dims(active_dims: Sequence[int] | None) -> tuple[int, ...] | None:
     if not hasattr(active_dims, "__len__") or len(active_dims) == 0:
         raise ValueError(f"active_dims is {active_dims!r}. Pass a list of columns, such as [0].")
     return tuple(as_count(column, "An entry of active_dims") for column in active_dims)
+
+
+class FormKernel(_Base):  # type: ignore[misc, valid-type]
+    """A GPyTorch kernel that is defined by the covariance that it stands for."""
+
+    def _form(self, dims: Tensor | None, scale: Tensor) -> Covariance:
+        """scale · this kernel on the columns `dims`."""
+        raise NotImplementedError
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        """Evaluate the kernel. Call the kernel itself, which also applies `active_dims`.
+
+        Args:
+            x1: Points, shape (..., n, d).
+            x2: Points, shape (..., m, d).
+            diag: Whether to pair each row of `x1` with the same row of `x2` alone.
+            **params: GPyTorch's other options, which are ignored.
+
+        Returns:
+            The covariances, shape (..., n, m), or (..., n) with `diag`.
+        """
+        left, right = x1.double(), x2.double()
+        form, dtype = self._form(None, left.new_ones(())), result_dtype(x1)
+        if diag:
+            return form.matrix(left[..., None, :], right[..., None, :])[..., 0, 0].to(dtype)
+        return form.matrix(left, right).to(dtype)
 
 
 class Categorical(_Base):  # type: ignore[misc, valid-type]

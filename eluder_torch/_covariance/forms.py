@@ -17,6 +17,7 @@ from .._util.errors import PrecisionWarning, warn
 from .._util.memory import chunks, is_limited, joined
 from .._util.modes import needs_graph
 from .envelope import Envelope, column_mask, unbounded_along
+from .polynomial import Terms
 from .profiles import Profile
 from .shadow import gpytorch, to_dense
 
@@ -29,7 +30,7 @@ def select_columns(x: Tensor, dims: Tensor | None) -> Tensor:
     return x if dims is None else x.index_select(-1, dims)
 
 
-def _described(dims: Tensor | None, **values: Tensor) -> dict[str, Any]:
+def described(dims: Tensor | None, **values: Tensor) -> dict[str, Any]:
     """To 14 digits, which drops the rounding of a stored logarithm."""
     lists = {k: [float(f"{v:.14g}") for v in t.reshape(-1).tolist()] for k, t in values.items()}
     plain = {name: entries if len(entries) > 1 else entries[0] for name, entries in lists.items()}
@@ -38,8 +39,8 @@ def _described(dims: Tensor | None, **values: Tensor) -> dict[str, Any]:
 
 def _no_description(name: str) -> ValueError:
     return ValueError(
-        f"kernel holds a {name} that has no description. Use RBF, Matern, Linear or unscaled "
-        "Categorical kernels and their sums and products, or save its state_dict."
+        f"kernel holds a {name} that has no description. Use the kernels of et.kernels, other "
+        "than Transformed, Jacobian and a scaled Categorical, or save its state_dict."
     )
 
 
@@ -92,8 +93,8 @@ class Covariance(ABC):
 
         return evaluate, 0.0
 
-    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope | None:
-        """What is proved where |x| ≤ `farthest` and x is off by `rounding` at most, by column."""
+    def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope | None:
+        """What is proved between these bounds, where x is off by `rounding` at most, by column."""
         return None
 
     def description(self) -> dict[str, Any]:
@@ -112,13 +113,37 @@ class FeatureBlock(NamedTuple):
         x = select_columns(x, self.dims)
         if self.transform is not None:
             x = self.transform(x)
-            require_finite(x, "transform(x)", "Keep the points where the transform is defined.")
+            require_finite(x, "transform(x)", "Keep the points where it, or the model, is defined.")
         return x * self.scale
 
+    @property
+    def foreign(self) -> bool:
+        return not isinstance(self.transform, Terms | None)
+
+    def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope:
+        used = column_mask(self.dims, lower)
+        if not isinstance(self.transform, Terms):
+            extremes = torch.stack([torch.maximum(lower.abs(), upper.abs()), rounding])
+            most, moved = self(extremes).square().sum(-1).tolist()
+            return Envelope(0.0, most, used, torch.zeros_like, math.sqrt(moved))
+        active = select_columns(torch.arange(len(lower), device=lower.device), self.dims)
+        inner = self.transform.envelope(lower[active], upper[active], rounding[active])
+        root = self.scale.item()
+
+        def error(sides: Tensor) -> Tensor:
+            each = torch.zeros_like(sides).index_add(0, active, root * inner.error(sides[active]))
+            # A column that is used twice bends in its product with itself.
+            return each + unbounded_along(active.bincount(minlength=len(sides)) > 1, sides)
+
+        least, most = root**2 * inner.least, root**2 * inner.most
+        return Envelope(least, most, used, error, root * inner.drift)
+
     def description(self) -> dict[str, Any]:
-        if self.transform is not None or self.scale.numel() > 1:
+        if self.foreign or self.scale.numel() > 1:
             raise _no_description("Transformed" if self.transform else "LinearKernel")
-        return {"type": "Linear", **_described(self.dims, outputscale=self.scale.square())}
+        terms = self.transform
+        kind = terms.description(self.dims) if isinstance(terms, Terms) else {"type": "Linear"}
+        return {**kind, **described(self.dims, outputscale=self.scale.square())}
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +154,7 @@ class Features(Covariance):
     explicit = True
 
     def __post_init__(self) -> None:
-        vars(self)["foreign"] = any(part.transform is not None for part in self.parts)
+        vars(self)["foreign"] = any(part.foreign for part in self.parts)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -151,12 +176,18 @@ class Features(Covariance):
         parts = chunks(x.shape[-2], x.shape[-1], device=x.device)
         return joined((self.embed(x[..., p, :]).square().sum(-1) for p in parts), x.shape[-2])
 
-    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope | None:
+    def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope | None:
         if self.foreign:
             return None
-        masks = [column_mask(dims, farthest) for dims in [p.dims for p in self.parts] or [None]]
-        most, moved = self.diagonal(torch.stack([farthest, rounding])).tolist()
-        return Envelope(0.0, most, torch.stack(masks).any(0), torch.zeros_like, math.sqrt(moved))
+        blocks = self.parts or [FeatureBlock(None, lower.new_ones(1, 1))]
+        least, most, used, errors, drifts = zip(
+            *(block.envelope(lower, upper, rounding) for block in blocks), strict=True
+        )
+
+        def error(sides: Tensor) -> Tensor:
+            return torch.stack([each(sides) for each in errors]).square().sum(0).sqrt()
+
+        return Envelope(sum(least), sum(most), torch.stack(used).any(0), error, math.hypot(*drifts))
 
     def description(self) -> dict[str, Any]:
         terms = [part.description() for part in self.parts] or [{"type": "Linear"}]
@@ -219,10 +250,10 @@ class Stationary(Covariance):
 
         return evaluate, error
 
-    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope:
-        active = select_columns(torch.arange(len(farthest), device=farthest.device), self.dims)
+    def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope:
+        active = select_columns(torch.arange(len(lower), device=lower.device), self.dims)
         squares = self.inverse_lengthscale.reshape(-1).expand(len(active)).square()
-        rates = torch.zeros_like(farthest).index_add(0, active, squares).sqrt()
+        rates = torch.zeros_like(lower).index_add(0, active, squares).sqrt()
         variance, moved = self.outputscale.item(), (rounding * rates).norm().item()
         drift = math.sqrt(variance * self.profile.squared_feature_distance(moved))
 
@@ -233,7 +264,7 @@ class Stationary(Covariance):
 
     def description(self) -> dict[str, Any]:
         values = {"lengthscale": 1 / self.inverse_lengthscale, "outputscale": self.outputscale}
-        return {**self.profile.description(), **_described(self.dims, **values)}
+        return {**self.profile.description(), **described(self.dims, **values)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,14 +287,14 @@ class Levels(Covariance):
     def diagonal(self, x: Tensor) -> Tensor:
         return self.outputscale[..., None] * x.new_ones(x.shape[:-1])
 
-    def envelope(self, farthest: Tensor, rounding: Tensor) -> Envelope:
-        used, variance = column_mask(self.dims, farthest), self.outputscale.item()
+    def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope:
+        used, variance = column_mask(self.dims, lower), self.outputscale.item()
         return Envelope(variance, variance, used, functools.partial(unbounded_along, used), 0.0)
 
     def description(self) -> dict[str, Any]:
         if self.outputscale != 1:
             raise _no_description("Categorical")
-        return {"type": "Categorical", **_described(self.dims, correlation=self.correlation)}
+        return {"type": "Categorical", **described(self.dims, correlation=self.correlation)}
 
 
 @dataclass(eq=False)

@@ -38,7 +38,7 @@ class Profile(ABC):
     def interpolation_error(self, u: Tensor) -> Tensor:
         """The RKHS error of interpolating the feature map linearly over u lengthscales."""
 
-    def squared_feature_distance(self, u: float) -> float:
+    def squared_feature_distance(self, u: Any) -> Any:
         """At least ‖φ(x) − φ(y)‖² for points that are u lengthscales apart."""
         return 2 * self.steepest * u**2
 
@@ -123,7 +123,7 @@ class _Matern12(_Matern):
     def interpolation_error(self, u: Tensor) -> Tensor:
         return (u / 2).sqrt()
 
-    def squared_feature_distance(self, u: float) -> float:
+    def squared_feature_distance(self, u: Any) -> Any:
         return 2 * u
 
 

@@ -12,7 +12,7 @@ from .._util.checks import extremes, first_entry, require_finite
 from .._util.errors import warn
 from .._util.modes import under_transform
 from .composite import Product, Sum
-from .extra_kernels import Categorical, Transformed
+from .extra_kernels import Categorical, FormKernel, Transformed
 from .forms import Covariance, FeatureBlock, Features, General, Levels, Stationary
 from .safe_forwards import replace_unsafe_parts, scaling_rate
 from .shadow import behaves_as, draw_late_weights, gpytorch, make_shadow, profile_of
@@ -119,6 +119,8 @@ def _known_form(
         return Features((FeatureBlock(dims, root),))
     if behaves_as(base, Transformed) and base.kernel is None:
         return Features((FeatureBlock(dims, scale.sqrt()[..., None, None], base.features),))
+    if behaves_as(base, FormKernel):
+        return base._form(dims, scale)  # type: ignore[no-any-return]
     if behaves_as(base, Categorical):
         return Levels(base.correlation, scale, dims)
     read = functools.partial(_recognise, columns=columns, dims=dims, is_part=True)

@@ -9,6 +9,6 @@ from .box import Box
 
 
 def envelope_of(covariance: Covariance, box: Box) -> Envelope | None:
-    """For RBF, Matérn, linear and categorical kernels, and their sums and products; else None."""
+    """None if the kernel runs a user's or GPyTorch's own code."""
     farthest = torch.maximum(box.lower.abs(), box.upper.abs())
-    return covariance.envelope(farthest, 16 * ROUNDOFF * farthest * box._free)
+    return covariance.envelope(box.lower, box.upper, 16 * ROUNDOFF * farthest * box._free)

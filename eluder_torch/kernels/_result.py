@@ -43,7 +43,11 @@ def one_line(kernel: Kernel) -> str:
             more = ", ..." if len(value) > 8 else ""
             return f"[{', '.join(map(show, value[:8]))}{more}]"
         if not isinstance(value, dict):
-            return f"{value:.4g}"
+            return value if isinstance(value, str) else f"{value:.4g}"
+        if "type" not in value:
+            return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
+        if "matrix" in value:
+            return f"{value['type']}({len(value['matrix']):,} sites)"
         if "kernels" in value:
             sign = " + " if value["type"] == "Sum" else " * "
             return sign.join(

@@ -21,7 +21,9 @@ def log_scale() -> Any:
     return gpytorch.constraints.Positive(transform=torch.exp, inv_transform=torch.log)
 
 
-class _Stationary(gpytorch.kernels.ScaleKernel):  # type: ignore[misc]
+class Scaled(gpytorch.kernels.ScaleKernel):  # type: ignore[misc]
+    """outputscale · a kernel of this `kind`, which has a lengthscale."""
+
     def __init__(
         self, kind: Any, lengthscale: float | Sequence[float], outputscale: float, **options: Any
     ) -> None:
@@ -40,7 +42,7 @@ class _Stationary(gpytorch.kernels.ScaleKernel):  # type: ignore[misc]
         self.outputscale = torch.tensor(as_number(outputscale, "outputscale"), dtype=torch.float64)
 
 
-class RBF(_Stationary):
+class RBF(Scaled):
     """outputscale · exp(−r²/2), where r = ‖(x − y)/lengthscale‖.
 
     Args:
@@ -66,7 +68,7 @@ class RBF(_Stationary):
         super().__init__(kind, lengthscale, outputscale, active_dims=active_dims)
 
 
-class Matern(_Stationary):
+class Matern(Scaled):
     """outputscale · p(a)·exp(−a), where a = √(2·nu)·‖(x − y)/lengthscale‖.
 
     p(a) is 1, 1 + a or 1 + a + a²/3, as `nu` is 0.5, 1.5 or 2.5.

@@ -1,5 +1,6 @@
 """Kernels as YAML text. Reading one runs no code."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,9 @@ from .._covariance.extra_kernels import Categorical
 from .._covariance.recognise import Kernel, describe
 from .._io.plain_yaml import FORMAT_VERSION, fields, listed, load_document, number
 from .._util.checks import as_number
+from ._models import ResponseSurface
 from ._result import KernelAndNoise
+from ._sites import Geographic, Precomputed
 from ._typed import RBF, Linear, Matern, Product, Sum
 
 # Each type's class, and its required and optional arguments.
@@ -18,6 +21,13 @@ _TYPES: dict[str, tuple[Callable[..., Kernel], tuple[str, ...], tuple[str, ...]]
     "Matern": (Matern, ("lengthscale",), ("nu", "outputscale", "active_dims")),
     "Linear": (Linear, (), ("outputscale", "active_dims")),
     "Categorical": (Categorical, (), ("correlation", "active_dims")),
+    "Geographic": (Geographic, ("lengthscale",), ("nu", "outputscale", "active_dims")),
+    "Precomputed": (Precomputed, ("matrix",), ("active_dims",)),
+    "ResponseSurface": (
+        ResponseSurface,
+        ("model",),
+        ("lower", "upper", "categories", "outputscale", "active_dims"),
+    ),
     "Sum": (Sum, ("kernels",), ()),
     "Product": (Product, ("kernels",), ()),
 }
@@ -27,8 +37,8 @@ def to_yaml(kernel: Kernel, *, noise: float | None = None) -> str:
     """Describe a kernel's present hyperparameters, to 14 digits.
 
     Args:
-        kernel: An RBF, Matérn, linear or categorical kernel, ours or GPyTorch's, or sums and
-            products of them, with no batch. Priors and constraints are not kept.
+        kernel: Any of `et.kernels` but `Transformed` and `Jacobian`, or GPyTorch's equivalent,
+            with no batch. Priors and constraints are not kept.
         noise: A noise variance to store with it.
 
     Returns:
@@ -79,8 +89,18 @@ def _argument(key: str, value: Any, where: str) -> Any:
     if key == "kernels":
         return [build_kernel(part, f"{where}[{i}]") for i, part in enumerate(listed(value, where))]
     if key == "active_dims":
-        columns = [number(item, where) for item in listed(value, where)]
-        return [int(column) if column.is_integer() else column for column in columns]
-    if key == "lengthscale" and isinstance(value, list):
-        return [number(item, where) for item in value]
-    return number(value, where)
+        return [_column(item, where) for item in listed(value, where)]
+    if key == "categories" and isinstance(value, dict):
+        return {_column(column, where): _numbers(item, where) for column, item in value.items()}
+    return value if key == "model" else _numbers(value, where)
+
+
+def _column(value: Any, where: str) -> int | float:
+    column = number(value, where)
+    return int(column) if column.is_integer() else column
+
+
+def _numbers(value: Any, where: str) -> Any:
+    if isinstance(value, list):
+        return [_numbers(item, where) for item in value]
+    return math.inf if value == ".inf" else number(value, where)  # YAML's own spelling

@@ -4,8 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import scipy.linalg
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env
 from pytest import approx
+from stable_baselines3.common.env_util import make_vec_env
 
 import eluder_torch as et
 from eluder_torch import envs
@@ -38,7 +40,10 @@ def value_by_paths(moves, pay, table, state=0, step=0):
     return pay[state, action] + moves[state, action] @ later
 
 
-@pytest.mark.parametrize("name", [name for name in envs.__all__ if name != "TabularMDP"])
+registered = pytest.mark.parametrize("name", sorted(set(envs.__all__) - {"TabularMDP"}))
+
+
+@registered
 def test_registered_and_passing_gymnasiums_checker(name):
     env = gym.make(f"eluder/{name}-v0", render_mode=None)
     check_env(env.unwrapped)
@@ -47,6 +52,37 @@ def test_registered_and_passing_gymnasiums_checker(name):
     env.reset(seed=0)
     with pytest.raises(ValueError, match="action"):
         env.unwrapped.step(np.full(5, 3.5))
+
+
+def first_step(env, action):
+    env.reset(seed=0)
+    observation, reward, *_ = env.step(action)
+    return [*np.ravel(observation), reward]
+
+
+@registered
+def test_stable_baselines_builds_each_id(name):
+    many = make_vec_env(f"eluder_torch.envs:eluder/{name}-v0", 2, seed=0)
+    action = many.action_space.sample()
+    many.reset()
+    rewards = many.step(np.array([action, action]))[1]
+    assert rewards[0] == approx(first_step(gym.make(f"eluder/{name}-v0"), action)[-1])
+
+
+@registered
+def test_each_spec_goes_to_json_and_back(name):
+    options = {} if name in ("DigitsBandit", "RiverSwim") else {"seed": 3}
+    env = gym.make(f"eluder/{name}-v0", **options)
+    again = gym.make(EnvSpec.from_json(env.spec.to_json()))
+    env.action_space.seed(0)
+    action = env.action_space.sample()
+    assert type(again.unwrapped) is getattr(envs, name)
+    assert first_step(again, action) == first_step(env, action)
+
+
+def test_rendering_is_refused():
+    with pytest.raises(ValueError, match="RiverSwim cannot be rendered"):
+        gym.make("eluder/RiverSwim-v0", render_mode="rgb_array")
 
 
 def test_exact_regret_matches_every_policy_tried_on_every_path():

@@ -1,0 +1,36 @@
+"""The entry points of the Gymnasium ids. Specs saved as JSON name them, so they cannot move."""
+
+from functools import partial
+from typing import Any
+
+import gymnasium
+
+from . import _bandits, _control, _tabular
+
+
+class _RenderModeError(TypeError, ValueError):
+    """Stable-Baselines3 asks for pictures, and asks again without only after a TypeError."""
+
+
+def _make(kind: type, render_mode: str | None = None, **arguments: Any) -> Any:
+    if render_mode is not None:
+        raise _RenderModeError(
+            f"render_mode is {render_mode!r}, but {kind.__name__} cannot be rendered. Pass None."
+        )
+    return kind(**arguments)
+
+
+BoundedLQR = partial(_make, _control.BoundedLQR)
+DeepSea = partial(_make, _tabular.DeepSea)
+DigitsBandit = partial(_make, _bandits.DigitsBandit)
+GPBandit = partial(_make, _bandits.GPBandit)
+GeneralizedLinearSystem = partial(_make, _control.GeneralizedLinearSystem)
+RandomMDP = partial(_make, _tabular.RandomMDP)
+RiverSwim = partial(_make, _tabular.RiverSwim)
+
+
+def register() -> None:
+    for name, value in globals().items():
+        if isinstance(value, partial) and f"eluder/{name}-v0" not in gymnasium.registry:
+            arguments = {"size": 10} if value is DeepSea else {}
+            gymnasium.register(f"eluder/{name}-v0", f"{__name__}:{name}", kwargs=arguments)

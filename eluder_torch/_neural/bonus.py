@@ -55,6 +55,7 @@ class ExplorationBonus(nn.Module):
     """
 
     _version = FORMAT_VERSION
+    _episodes_of: object = None  # marks the wrapper whose unfinished episodes are in the history
 
     @detached
     def __init__(

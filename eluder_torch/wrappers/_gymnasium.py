@@ -8,16 +8,20 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
+from gymnasium.wrappers import Autoreset
+from torch import Tensor
 
 from .._neural.bonus import ExplorationBonus
 from ._mixin import BonusMixin, Encoder
+from ._spec import recorded, restored
 
 
 class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """Add `scale` times the bonus of each observation that a step reaches to that step's reward.
 
     `info` gets "bonus", before scaling, and "extrinsic_reward". An episodic bonus starts afresh
-    at termination, at truncation and on `reset`. An episode's first observation is not scored.
+    at termination, at truncation and on `reset`. An episode's first observation is not scored,
+    so the step in which `Autoreset` only resets gets no bonus.
 
     Args:
         env: One environment.
@@ -51,24 +55,49 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
                 f"env is {reprlib.repr(env)}. Pass a gymnasium.Env, or use VectorBonusReward or "
                 "SB3BonusReward for many environments."
             )
-        RecordConstructorArgs.__init__(
-            self, bonus=bonus, encoder=encoder, scale=scale, keep=keep, _disable_deepcopy=True
-        )
+        bonus, encoder = restored(bonus, "bonus"), restored(encoder, "encoder")
         gymnasium.Wrapper.__init__(self, env)
         self._set_up_bonus(env.observation_space, 1, bonus, encoder, scale, keep)
+        RecordConstructorArgs.__init__(
+            self,
+            bonus=recorded(bonus),
+            encoder=recorded(encoder),
+            scale=self.scale,
+            keep=self._kept.maxlen,
+            _disable_deepcopy=True,
+        )
+        self._ended = False
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=seed, options=options)
         self._start_episodes()
+        self._ended = False
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._before_step()
+        resetting = _is_about_to_reset(self.env)
         observation, reward, terminated, truncated, info = self.env.step(action)
-        bonus = self._score([observation], np.array([terminated or truncated], bool)).item()
+        done = bool(terminated or truncated)
+        if self._ended and not (done or resetting):
+            raise ValueError(
+                f"env is {self.env}, which went on after an episode's end with no reset. Call "
+                "reset, or put BonusReward inside the wrapper that resets."
+            )
+        self._ended = done
+        bonus = self._score([observation], np.array([done]), np.array([not resetting])).item()
         info = {**info, "bonus": bonus, "extrinsic_reward": float(reward)}
         return observation, float(reward) + self.scale * bonus, terminated, truncated, info
+
+
+def _is_about_to_reset(env: gymnasium.Env[Any, Any]) -> bool:
+    while isinstance(env, gymnasium.Wrapper):
+        if isinstance(env, Autoreset) and env.autoreset:
+            return True
+        env = env.env
+    return False
 
 
 class VectorBonusReward(BonusMixin, VectorWrapper):
@@ -131,7 +160,13 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
         return result
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._before_step()
         observations, rewards, terminated, truncated, info = self.env.step(actions)
+        if isinstance(rewards, Tensor) or isinstance(info, list):
+            raise TypeError(
+                f"env is {self.env}, which gives tensors or a list of infos. Put VectorBonusReward "
+                "inside the wrapper that converts them, such as NumpyToTorch or DictInfoToList."
+            )
         done, active = np.logical_or(terminated, truncated), ~self._resetting
         reached = list(iterate(self.env.observation_space, observations))
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -142,5 +177,4 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
         bonuses = self._score(reached, done, active)
         info = {**info, "bonus": bonuses, "_bonus": active}
         info.update(extrinsic_reward=rewards, _extrinsic_reward=active.copy())
-        total = (rewards + self.scale * bonuses).astype(np.result_type(rewards, np.float32))
-        return observations, total, terminated, truncated, info
+        return observations, self._with_bonuses(rewards, bonuses), terminated, truncated, info

@@ -2,6 +2,7 @@
 
 import copy
 import reprlib
+import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -17,6 +18,7 @@ from .._neural.bonus import ExplorationBonus
 from .._neural.isolation import evaluating
 from .._util.checks import as_count, as_number, as_tensor
 from .._util.modes import detached
+from ._outside import callers, is_monitor, take_stray_scales
 
 Encoder: TypeAlias = Callable[[Any], Any]
 
@@ -58,6 +60,8 @@ class BonusMixin:
         self.scale = scale
         # Each step's observations, done and active, with one entry for each environment.
         self._kept: deque[tuple[Any, ...]] = deque(maxlen=as_count(keep, "keep"))
+        self._mark, self._left_mark = object(), bonus._episodes_of
+        self._warned = False
 
     @property
     def bonus(self) -> ExplorationBonus:
@@ -66,12 +70,30 @@ class BonusMixin:
 
     @property
     def scale(self) -> float:
-        """The weight of the bonus in the reward. Set it to anneal."""
+        """The weight of the bonus in the reward. Set it to anneal, here or on an outer wrapper."""
         return self._scale
 
     @scale.setter
     def scale(self, value: float) -> None:
         self._scale = as_number(value, "scale", allow_zero=True)
+
+    def _before_step(self) -> None:
+        """Take up a new scale, and object to stacks that would give wrong numbers."""
+        for scale in take_stray_scales(self):
+            self.scale = scale
+        if self.bonus._episodes_of is not self._left_mark:
+            raise ValueError(
+                "bonus is episodic, and another wrapper has used it during this one's episode. "
+                "Give each wrapper its own ExplorationBonus, the one for evaluation too."
+            )
+        if self.scale and not self._warned and (monitors := list(filter(is_monitor, callers()))):
+            self._warned = True
+            ours, theirs = type(self).__name__, type(monitors[0]).__name__
+            warnings.warn(
+                f"{theirs} is outside {ours}, so the episode returns that it reports include the "
+                f"bonus. For the task's own returns, put the monitor inside {ours}.",
+                stacklevel=3,
+            )
 
     def _score(
         self, observations: Sequence[Any], done: np.ndarray, active: np.ndarray | None = None
@@ -79,15 +101,22 @@ class BonusMixin:
         """The unscaled bonuses of the observations that the environments have just reached."""
         idle = active is not None and not active.all()
         bonuses: Tensor = self.bonus(self._encode(observations), done, active if idle else None)
+        if self.bonus.memory == "episodic":
+            self.bonus._episodes_of = self._left_mark = None if done.all() else self._mark
         if self._kept.maxlen:
             # Copied, since environments may write the next observation over this one.
             stepped = np.ones(len(done), bool) if active is None else active.copy()
             self._kept.append((copy.deepcopy(observations), np.array(done, bool), stepped))
         return bonuses.cpu().numpy()
 
+    def _with_bonuses(self, rewards: np.ndarray, bonuses: np.ndarray) -> np.ndarray:
+        return np.asarray(rewards + self.scale * bonuses, np.result_type(rewards, np.float32))
+
     def _start_episodes(self, which: np.ndarray | None = None) -> None:
         if self.bonus.memory == "episodic":
             self.bonus.reset(which)
+            if which is None or np.all(which):
+                self.bonus._episodes_of = self._left_mark = None
             if self._kept:
                 _, done, _ = self._kept[-1]
                 done[slice(None) if which is None else which] = True

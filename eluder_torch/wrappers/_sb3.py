@@ -3,13 +3,12 @@
 import reprlib
 from typing import Any
 
-import numpy as np
-
 from .._neural.bonus import ExplorationBonus
 from ._mixin import BonusMixin, Encoder
 
 try:
-    from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+    from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
+    from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "SB3BonusReward needs Stable-Baselines3. Run: pip install 'eluder-torch[sb3]'",
@@ -21,6 +20,8 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
     """`BonusReward` for a Stable-Baselines3 `VecEnv`. An episode's final observation is scored.
 
     A `Monitor` inside it, as `make_vec_env` adds, still reports the environment's own returns.
+    Put it inside `VecNormalize`. `EvalCallback` then needs the same wrappers on the environment
+    for evaluation, so give that one a bonus of its own and `scale=0`.
 
     Args:
         env: A `VecEnv`.
@@ -61,6 +62,7 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
         return observations
 
     def step_wait(self) -> Any:
+        self._before_step()
         observations, rewards, done, infos = self.venv.step_wait()
         reached = [
             info["terminal_observation"] if done[index] else _item(observations, index)
@@ -71,8 +73,40 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
             {**info, "bonus": float(bonus), "extrinsic_reward": float(reward)}
             for info, bonus, reward in zip(infos, bonuses, rewards, strict=True)
         ]
-        total = (rewards + self.scale * bonuses).astype(np.result_type(rewards, np.float32))
-        return observations, total, done, infos
+        if (normalizer := unwrap_vec_normalize(self.venv)) is not None:
+            # Replay buffers are filled from here, and not from what a step returns.
+            normalizer.old_reward = self._with_bonuses(normalizer.old_reward, bonuses)
+        return observations, self._with_bonuses(rewards, bonuses), done, infos
+
+    def has_attr(self, attr_name: str) -> bool:
+        return attr_name == "scale" or self.venv.has_attr(attr_name)
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if self._is_our_scale(attr_name):
+            return [self.scale for _ in self._get_indices(indices)]
+        return self.venv.get_attr(attr_name, indices)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        if not self._is_our_scale(attr_name):
+            self.venv.set_attr(attr_name, value, indices)
+        elif set(self._get_indices(indices)) == set(range(self.num_envs)):
+            self.scale = value
+        else:
+            raise ValueError(
+                f"indices is {indices}, but all the environments have one scale. Leave indices out."
+            )
+
+    def env_method(
+        self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any
+    ) -> list[Any]:
+        if method_name == "set_wrapper_attr" and len(args) == 2 and self._is_our_scale(args[0]):
+            self.set_attr(args[0], args[1], indices)
+            return [True] * self.num_envs
+        return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
+
+    def _is_our_scale(self, name: str) -> bool:
+        """These calls address the single environments, so a scale that they have comes first."""
+        return name == "scale" and not self.unwrapped.has_attr(name)
 
 
 def _item(observations: Any, index: int) -> Any:

@@ -122,8 +122,8 @@ def _raise_by_rounding(
     tangent: Tangent, rate: float, lower: int, upper: float, clock: Clock
 ) -> int:
     """Round the continuous design to whole repeats: its cost does not grow with their number."""
-    pool, shares = tangent.state.pool, tangent.weights / tangent.weights.sum()
-    high = int(min(upper, 4 * tangent.weights.sum().item() + 1))
+    pool, shares = tangent.at.pool, tangent.at.weights / tangent.at.weights.sum()
+    high = int(min(upper, 4 * tangent.at.weights.sum().item() + 1))
     while lower < high and not clock.expired():
         size = (lower + high) // 2
         counts = (shares * size).floor()

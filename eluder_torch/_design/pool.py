@@ -109,18 +109,12 @@ class State(ABC):
         """`concave`: pick candidates `weights` times each, and return the criterion's total."""
         raise NotImplementedError
 
-    def sensitivity(self, rows: Tensor | None = None) -> Tensor:
-        """`concave`: noise times the derivative in the weight of any rows, or of each candidate.
-
-        It is the square of a seminorm of the feature map, at most `sensitivity_limit`·k(x, x).
-        """
+    def sensitivity(self) -> Tensor:
+        """`concave`: noise times the derivative in each candidate's weight."""
         raise NotImplementedError
 
-    def sensitivity_limit(self) -> float:
-        return 1.0
-
-    def sensitivity_error(self, found: Tensor, prior: Tensor, pool: Pool) -> Tensor:
-        """`concave`: bound the rounding in sensitivities, for points like those of `pool`."""
+    def sensitivity_bound(self, pool: Pool) -> Tensor:
+        """`concave`: at least that, whatever the rounding, for any candidates."""
         raise NotImplementedError
 
     def tangent_error(self, weights: Tensor) -> float:

@@ -18,11 +18,11 @@ def continuous_design(
 ) -> ContinuousDesign | None:
     if tangent is None:
         return None
-    weights, order = tangent.weights.sort(descending=True, stable=True)
+    weights, order = tangent.at.weights.sort(descending=True, stable=True)
     order = order[weights > 1e-9]
     indices = None if allowed is None else allowed[tangent.support[order]]
-    points = tangent.state.pool.points[order]
-    return ContinuousDesign(points.to(dtype), indices, tangent.weights[order])
+    points = tangent.at.pool.points[order]
+    return ContinuousDesign(points.to(dtype), indices, tangent.at.weights[order])
 
 
 def make_design(

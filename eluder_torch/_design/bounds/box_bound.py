@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from ..._domain.box import Box
-from ..._domain.envelope import Envelope, envelope_of
+from ..._domain.envelope import Envelope
 from ..._domain.limits import REPEATS
 from ..._domain.sampling import Sampler, level_combinations
 from ..._util.clock import Clock
 from ..criteria.base import Criterion
 from ..pool import Observed, Pool
 from .certificate import Bounds, Certificate, prior_certificate
-from .relaxation import BoundAt, Goal, Relaxation, Tangent
+from .relaxation import Goal, Relaxation, Tangent
 
 _MOST_COMBINATIONS = 4096
 _MOST_CORNERS = 2**21
@@ -39,7 +39,7 @@ class BoxRelaxation(Relaxation):
     ) -> None:
         super().__init__(sample, REPEATS, picks, generator)
         self._box, self._criterion = box, criterion
-        self.envelope = envelope_of(criterion.covariance, box)
+        self.envelope = criterion.envelope(box)
 
     def prior(self) -> Certificate:
         if self.envelope is None:
@@ -87,30 +87,26 @@ class BoxRelaxation(Relaxation):
         clock: Clock,
     ) -> tuple[Certificate, Tensor]:
         """The certificate of `tangent` on the box, and the points where the sample was too thin."""
-        box, state, widest = self._box, tangent.state, self._widest(envelope)
-        noise, rounding = widest.noise.item(), state.rounding(widest)
-        # Scaled so that, like a posterior deviation, it is at most the feature map's norm.
-        limit = state.sensitivity_limit()
+        box, at, widest = self._box, tangent.at, self._widest(envelope)
 
         def certificate(deviation: float) -> Certificate:
-            return tangent.certificate(
-                torch.full_like(widest.prior, limit * deviation**2), widest, REPEATS
-            )
+            highest = torch.full_like(widest.prior, at.limit * deviation**2)
+            return at.certificate(highest, widest.noise, REPEATS)
 
         def deviation(points: Tensor) -> Tensor:
-            found = state.sensitivity(self._criterion.embed(points))
-            return ((found + state.sensitivity_error(found, widest.prior, widest)) / limit).sqrt()
+            """Scaled so that, like a posterior deviation, it is at most the feature map's norm."""
+            corners = replace(widest, rows=self._criterion.embed(points))
+            return (at.sensitivity_bound(corners) / at.limit).sqrt()
 
-        size = len(tangent.weights)
-        evaluations = effort / 3 / (state.pool.work(size, 1) - state.pool.work(size, 0))
-        seen = math.sqrt(
-            noise / limit * (tangent.weights @ tangent.slopes / tangent.weights.sum()).item()
-        )
+        size = len(at.weights)
+        evaluations = effort / 3 / (at.pool.work(size, 1) - at.pool.work(size, 0))
+        seen = math.sqrt((at.weights @ at.sensitivity / at.weights.sum()).item() / at.limit)
         # In many dimensions no affordable grid is fine enough to beat the simple bound.
         varying = box._free & envelope.columns
         steps = (64 * evaluations) ** (1 / max(1, int(varying.sum())))
         hope = seen + envelope.error((box.upper - box.lower) * varying / steps).sum().item()
-        if rounding == math.inf or not goal.score(certificate(hope)) < goal.score(rival):
+        unresolved = deviation(self.pool.points[:1]).isinf().any()
+        if unresolved or not goal.score(certificate(hope)) < goal.score(rival):
             return rival, widest.points[:0]
         largest, peaks = largest_deviation(deviation, box, envelope, seen, evaluations, clock)
         return certificate(largest), peaks
@@ -142,14 +138,14 @@ def certify_box(
     if not certify:
         return None
     inner = relaxation(box, sampler.draw(8192))
-    bounds.offer(inner.solve(BoundAt(size), clock).bounds(size), "relaxation")
+    inner.offer_to(bounds, clock)
     if box.constraint is not None and inner.envelope is not None:
         # Nothing is known about where a nonlinear constraint holds, so certificates cover the
         # region without it, and weights that cover that region too may do better.
         region = copy.copy(box)
         region.constraint = None
         outer = relaxation(region, Sampler(region, generator).draw(8192))
-        bounds.offer(outer.solve(BoundAt(size), clock).bounds(size), "relaxation")
+        outer.offer_to(bounds, clock)
     return inner.tangent
 
 

@@ -4,6 +4,7 @@ The gain is concave in the weights, so its tangent plane at any weights lies abo
 every design. The search below only makes that bound tight; soundness never depends on it.
 """
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,14 +16,17 @@ from ..._domain.limits import Limits
 from ..._posterior.make_factor import uses_feature_form
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries, chunks
-from ..pool import Pool, State
-from .certificate import Certificate, prior_certificate
+from ..pool import Pool
+from .certificate import Bounds, Certificate, prior_certificate
+from .weighted import Form, Observing, Weighted
 
 _MOMENTUM = 0.75
 _STEPS_A_ROUND = 25
 _MOST_ROUNDS = 16
 _SCOUTS = 8192  # early rounds scan only this many candidates of a larger pool
 _MOST_SUPPORT = 3000
+_SHARP_POWER = 2.0
+_EIGH = 8  # times the cube of the side: what an eigendecomposition counts for
 
 
 @dataclass(frozen=True)
@@ -65,32 +69,24 @@ Goal = BoundAt | Crossing  # what a certificate is wanted for
 
 
 class Tangent(NamedTuple):
-    """The gain at weights on the pool of `state`, and its slopes there."""
+    """Weights on some of a pool's candidates, its `support`."""
 
-    state: State
+    at: Weighted
     support: Tensor
-    weights: Tensor
-    gain: float
-    slopes: Tensor
-
-    def certificate(self, sensitivity: Tensor, pool: Pool, limits: Limits) -> Certificate:
-        """The tangent plane over `pool`, where `state` gives these sensitivities."""
-        if self.state.rounding(pool) == math.inf:
-            return Certificate(math.inf, sensitivity, limits)
-        widened = sensitivity + self.state.sensitivity_error(sensitivity, pool.prior, pool)
-        offset = self.gain - (self.weights @ self.slopes).item()
-        return Certificate(
-            offset + self.state.tangent_error(self.weights), widened / pool.noise, limits
-        )
 
 
 class Relaxation:
     """Sparse weights on a pool, kept between calls as a warm start."""
 
     def __init__(
-        self, pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator
+        self,
+        pool: Pool,
+        limits: Limits,
+        picks: list[int],
+        generator: torch.Generator,
+        form: Form | None = None,
     ) -> None:
-        self.pool, self.limits, self._generator = pool, limits, generator
+        self.pool, self.limits, self._generator, self._form = pool, limits, generator, form
         support, counts = pool.index(picks).unique(return_counts=True)
         self.support, self.weights = support, counts.double()
         self.tangent: Tangent | None = None  # behind the certificate that `solve` last returned
@@ -98,6 +94,39 @@ class Relaxation:
     def prior(self) -> Certificate:
         """The certificate that needs no search."""
         return prior_certificate(self.pool, self.limits)
+
+    def offer_to(self, bounds: Bounds, clock: Clock, *, proved: bool = False) -> None:
+        size = len(bounds.values)
+        with clock.share(0.5):
+            plain = self.solve(BoundAt(size), clock)
+        bounds.offer(plain.bounds(size), "relaxation")
+        if not proved:
+            bounds.offer(self.sharpen(plain, BoundAt(size), clock).bounds(size), "rank-aware")
+
+    def sharpen(
+        self, best: Certificate, goal: Goal, clock: Clock, *, effort: float = 8e10
+    ) -> Certificate:
+        """After `solve`: `best`, or a better one from the criterion's sharper relaxation."""
+        size = self.weights.sum().item()
+        other = copy.copy(self)
+        other._form = self.pool.criterion.sharper_form(self.pool.rows, size)
+        if other._form is None or self.tangent is None or clock.expired():
+            return best
+        kept = self.weights.topk(min(max(other._room(), 0), len(self.weights))).indices
+        other.support = self.support[kept]
+        if (len(kept) < max(size, 4) and len(kept) < len(self.pool)) or 8 * other._step() > effort:
+            return best
+        other.weights = _feasible(self.weights[kept], size, self.limits.subset(other.support))
+        # No tangent plane comes below the value at any one set of weights.
+        reached = other._form(self.pool.subset(other.support), other.weights).value
+        if goal.ideal(reached) > goal.score(best) * (1 - 1e-3):
+            return best
+        return min(best, other.solve(goal, clock, tolerance=3e-4, effort=effort), key=goal.score)
+
+    def _step(self) -> float:
+        """The operations in one update of the weights."""
+        count = len(self.support)
+        return self.pool.work(count, count) if self._form is None else _EIGH * count**3 + 1e7
 
     def solve(
         self, goal: Goal, clock: Clock, *, tolerance: float = 1e-3, effort: float = 2e11
@@ -113,13 +142,13 @@ class Relaxation:
 
         with clock.bar("certificate", None) as advance:
             for rounds_left in reversed(range(_MOST_ROUNDS)):
-                step = pool.work(len(self.support), len(self.support))
+                step = self._step()
                 steps = int(min(_STEPS_A_ROUND, max(4, effort / 4 / step)))
                 tangent = self._optimise(goal, steps, tolerance, clock)
                 if tangent is None:
                     break
                 # The weights already reach the simple bound, so no tangent plane can beat it.
-                if self.tangent is None and goal.ideal(tangent.gain) > goal.score(best):
+                if self.tangent is None and goal.ideal(tangent.at.value) > goal.score(best):
                     self.tangent = tangent
                     break
                 effort -= steps * step + pool.work(len(self.support), len(scanned))
@@ -128,12 +157,12 @@ class Relaxation:
                 found = self._scan(tangent, scanned, clock)
                 if found is None:
                     break
-                close = goal.score(found) <= goal.ideal(tangent.gain) * (1 + tolerance)
+                close = goal.score(found) <= goal.ideal(tangent.at.value) * (1 + tolerance)
                 if close and len(scanned) < len(pool):
                     scanned = everything
                     if (found := self._scan(tangent, scanned, clock)) is None:
                         break
-                    close = goal.score(found) <= goal.ideal(tangent.gain) * (1 + tolerance)
+                    close = goal.score(found) <= goal.ideal(tangent.at.value) * (1 + tolerance)
                 if len(scanned) == len(pool):
                     before, after = goal.score(best), goal.score(found)
                     if after < before or self.tangent is None:
@@ -142,12 +171,13 @@ class Relaxation:
                     stalled = 0 if after < before * (1 - tolerance / 4) else stalled + 1
                     if close or effort <= 0 or stalled >= 3:
                         break
-                self._renew(tangent, scanned, found.slopes)
+                self._renew(tangent.at, scanned, found.slopes - tangent.at.per_pick)
                 advance(1)
         return best
 
     def _feature_form(self) -> bool:
-        return uses_feature_form(self.pool.criterion.covariance, self.pool.rows, 0)
+        covariance = self.pool.criterion.covariance
+        return self._form is None and uses_feature_form(covariance, self.pool.rows, 0)
 
     def _room(self) -> int:
         """How many candidates to carry weights for."""
@@ -179,17 +209,18 @@ class Relaxation:
         self.support = torch.cat([self.support, newcomers])
         self.weights = torch.cat([self.weights, self.weights.new_full(newcomers.shape, start)])
 
-    def _renew(self, tangent: Tangent, scanned: Tensor, slopes: Tensor) -> None:
+    def _renew(self, at: Weighted, scanned: Tensor, slopes: Tensor) -> None:
         """Drop the lightest of the support for candidates whose slopes loosen the bound."""
         room = self._room()
         if len(self.pool) <= room:
             return self._admit(scanned)
-        level = (tangent.weights @ tangent.slopes) / tangent.weights.sum()
+        own = at.sensitivity / at.pool.noise
+        level = (at.weights @ own) / at.weights.sum()
         if not self.limits.repeats:  # capped weights have slopes above the going rate
-            level = torch.where(tangent.weights > 0.01, tangent.slopes, level).quantile(0.25)
+            level = torch.where(at.weights > 0.01, own, level).quantile(0.25)
         if self.limits.budgeted and self.limits.costs is not None:
             costs = self.limits.costs
-            usual = tangent.weights @ costs[self.support] / tangent.weights.sum()
+            usual = at.weights @ costs[self.support] / at.weights.sum()
             slopes = slopes * (usual / costs[scanned].clamp_min(1e-200)).clamp(1, 1e6)
         excess = (slopes - level).masked_fill_(torch.isin(scanned, self.support), 0)
         violating = excess > 0
@@ -203,22 +234,22 @@ class Relaxation:
     def _optimise(self, goal: Goal, steps: int, tolerance: float, clock: Clock) -> Tangent | None:
         """The multiplicative update, weight ← weight · slope, with momentum."""
         pool, limits = self.pool.subset(self.support), self.limits.subset(self.support)
-        members = torch.arange(len(pool), device=self.support.device)
         tangent, weights = None, self.weights
         previous = weights
         for step in range(steps):
             if clock.expired():
                 return None
-            state = pool.state(len(pool))
-            gain = state.add_weighted(members, weights)
-            tangent = Tangent(state, self.support, weights, gain, state.sensitivity() / pool.noise)
-            self.weights, size = weights, goal.size(gain)
+            at = (self._form or Observing)(pool, weights)
+            tangent, self.weights, size = Tangent(at, self.support), weights, goal.size(at.value)
             if step and abs(weights.sum().item() - size) <= tolerance * size:
-                local = tangent.certificate(state.sensitivity(), pool, limits)
-                if goal.score(local) <= goal.ideal(gain) * (1 + tolerance / 2):
+                local = at.certificate(at.sensitivity, pool.noise, limits)
+                if goal.score(local) <= goal.ideal(at.value) * (1 + tolerance / 2):
                     break
             push = (weights / previous).clamp(0.5, 2) ** _MOMENTUM if step > 1 else 1.0
-            wanted = (weights * tangent.slopes * push).clamp_min(1e-200)
+            slopes = at.sensitivity / pool.noise
+            if self._form is not None:  # its slopes differ less, so they can be followed further
+                slopes = (slopes / slopes.max().clamp_min(1e-300)) ** _SHARP_POWER
+            wanted = (weights * slopes * push).clamp_min(1e-200)
             previous, weights = weights, _feasible(wanted, size, limits)
         return tangent
 
@@ -229,9 +260,9 @@ class Relaxation:
         for part in chunks(len(pool), len(self.support), least=4096, device=scanned.device):
             if clock.expired():
                 return None
-            sensitivities.append(tangent.state.sensitivity(pool.rows[part]))
+            sensitivities.append(tangent.at.sensitivity_bound(pool.subset(part)))
         limits = self.limits if whole else self.limits.subset(scanned)
-        return tangent.certificate(torch.cat(sensitivities), pool, limits)
+        return tangent.at.certificate(torch.cat(sensitivities), pool.noise, limits)
 
 
 def _rescaled(wanted: Tensor, price: Tensor, total: float, capped: bool) -> Tensor:

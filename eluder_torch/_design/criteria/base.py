@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -10,6 +10,12 @@ import torch
 from torch import Tensor
 
 from ..._covariance.forms import Covariance
+from ..._domain.box import Box
+from ..._domain.envelope import Envelope, envelope_of
+from ..._domain.limits import Limits
+from ..._util.clock import Clock
+from ..bounds.certificate import Certificate
+from ..bounds.weighted import Form
 from ..pool import Observed, Pool, State
 
 C = TypeVar("C", bound="Criterion")
@@ -97,6 +103,20 @@ class Criterion(ABC):
     def set_scorer(self, pool: Pool, size: int) -> SetScorer | None:
         """For trying every design on a small pool; None if that would prove nothing."""
         return None
+
+    def sharper_form(self, rows: Tensor, size: float) -> Form | None:
+        """`concave`: a relaxation that is tighter, and dearer, than its own for such designs."""
+        return None
+
+    def further_certificates(
+        self, pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator, clock: Clock
+    ) -> Iterator[tuple[Certificate, str]]:
+        """Any others, each with its name, for designs like `picks`."""
+        return iter(())
+
+    def envelope(self, box: Box) -> Envelope | None:
+        """`concave`: what carries its certificates from a sample to a whole box."""
+        return envelope_of(self.covariance, box)
 
     def ceiling(self) -> tuple[float, str]:
         """What no design of any size exceeds, and the name of the argument for it."""

@@ -1,13 +1,22 @@
 """Information gain: log det(I + K/noise), after the given points."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from ..._covariance.forms import Features
+from ..._domain.limits import Limits
 from ..._gain.functional import gain_of, increments_of_points
 from ..._gain.logdet import increments_of
 from ..._posterior.factor import Index
-from ..pool import Pool
+from ..._util.clock import Clock
+from ..bounds.certificate import Certificate
+from ..bounds.dense import dense_certificates
+from ..bounds.rank_aware import RankAware
+from ..bounds.weighted import Form
+from ..pool import Observed, Pool
 from .base import SetScorer
 from .kernel import KernelCriterion, KernelState
 
@@ -24,6 +33,20 @@ class Gain(KernelCriterion):
 
     def state(self, pool: Pool, capacity: int) -> "GainState":
         return GainState(pool, self.factors(pool, capacity))
+
+    def sharper_form(self, rows: Tensor, size: float) -> Form | None:
+        if 0 < self.covariance.feature_count(rows) <= size:
+            return None  # the points can span every direction that there is
+        return lambda pool, weights: RankAware(pool, weights, self.factors(pool, 0)[0])
+
+    def further_certificates(
+        self, pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator, clock: Clock
+    ) -> Iterator[tuple[Certificate, str]]:
+        def plain_pool(rows: Tensor) -> Pool:
+            return Gain(Features(), Observed(rows[:0], rows[:0, 0])).pool(rows, 1.0)
+
+        posterior = self.factors(pool.subset(slice(0)), 0)[0]
+        return dense_certificates(pool, posterior, plain_pool, limits, picks, generator, clock)
 
     def set_scorer(self, pool: Pool, size: int) -> SetScorer:
         state, scale = self.state(pool, 0), pool.noise.rsqrt()
@@ -56,8 +79,9 @@ class GainState(KernelState):
     def add_weighted(self, indices: Tensor, weights: Tensor) -> float:
         return self.factors[0].add_in_bulk(indices, self.pool.noise[indices] / weights)
 
-    def sensitivity(self, rows: Tensor | None = None) -> Tensor:
-        return self.factors[0].pool_variance if rows is None else self.factors[0].variance(rows)
+    def sensitivity(self) -> Tensor:
+        return self.factors[0].pool_variance
 
-    def sensitivity_error(self, found: Tensor, prior: Tensor, pool: Pool) -> Tensor:
-        return self.rounding(pool) * (pool.noise + found)
+    def sensitivity_bound(self, pool: Pool) -> Tensor:
+        variance = self.factors[0].variance(pool.rows)
+        return variance + self.rounding(pool) * (pool.noise + variance)

@@ -67,10 +67,11 @@ class _TargetState(KernelState):
         whole, left = (term.add_weighted(indices, weights) for term in (self._whole, self._left))
         return whole - left
 
-    def sensitivity(self, rows: Tensor | None = None) -> Tensor:
+    def sensitivity(self) -> Tensor:
         """The part of the variance that the targets explain."""
-        return (self._whole.sensitivity(rows) - self._left.sensitivity(rows)).clamp_min_(0)
+        return (self._whole.sensitivity() - self._left.sensitivity()).clamp_min_(0)
 
-    def sensitivity_error(self, found: Tensor, prior: Tensor, pool: Pool) -> Tensor:
+    def sensitivity_bound(self, pool: Pool) -> Tensor:
+        whole, left = (factor.variance(pool.rows) for factor in self.factors)
         # A difference errs by a share of its larger term.
-        return self.rounding(pool) * (pool.noise + prior)
+        return (whole - left).clamp_min_(0) + self.rounding(pool) * (pool.noise + pool.prior)

@@ -10,7 +10,7 @@ from ..._covariance.shadow import profile_of
 from ..._util.clock import Clock
 from ..._util.memory import require_memory
 from ..bounds.certificate import Bounds
-from ..bounds.relaxation import BoundAt, Relaxation
+from ..bounds.relaxation import Relaxation
 from ..problem import Candidates, PoolProblem, require_enough, require_room
 from ..report import continuous_design, make_design
 from ..result import Design
@@ -133,7 +133,7 @@ def maximize_in_parts(
         whole = candidates.problem()
         picks = torch.searchsorted(whole.allowed, found.indices).tolist()
         relaxation = Relaxation(whole.pool, whole.limits, picks, generator)
-        bounds.offer(relaxation.solve(BoundAt(size), clock).bounds(size), "relaxation")
+        relaxation.offer_to(bounds, clock)
         continuous = continuous_design(relaxation.tangent, whole.allowed, candidates.dtype)
     chosen, dtype = candidates.pool(found.indices), candidates.dtype
     return make_design(

@@ -10,7 +10,7 @@ from ..._domain.limits import Limits
 from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
 from ..bounds.certificate import Bounds
-from ..bounds.relaxation import BoundAt, Relaxation
+from ..bounds.relaxation import Relaxation
 from ..problem import PoolProblem
 from ..report import continuous_design, make_design
 from ..result import Design
@@ -71,7 +71,13 @@ def maximize_on_pool(
     if size and certify and pool.criterion.concave:
         relaxation = Relaxation(pool, limits, best.picks, generator)
         with clock.share(0.6):
-            bounds.offer(relaxation.solve(BoundAt(size), clock).bounds(size), "relaxation")
+            relaxation.offer_to(bounds, clock, proved=enumerated is not None)
+            if bounds.final > best.gain * (1 + 1e-3) and best.picks:
+                others = pool.criterion.further_certificates(
+                    pool, limits, best.picks, generator, clock
+                )
+                for certificate, source in others:
+                    bounds.offer(certificate.bounds(size), source)
         tangent = relaxation.tangent
     if size and enumerated is None:
         best = exchange.restart(best, restarts, bounds.final, generator)

@@ -33,6 +33,7 @@ from ._gain.functional import information_gain as information_gain
 from ._gain.layers import GainIncrements as GainIncrements
 from ._gain.layers import InformationGain as InformationGain
 from ._gain.layers import TargetGain as TargetGain
+from ._gain.layers import VarianceGain as VarianceGain
 from ._gain.targets import target_gain as target_gain
 from ._neural.bonus import ExplorationBonus as ExplorationBonus
 from ._posterior.posterior import Posterior as Posterior

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._domain.box import Box
+from .._domain.quotas import Quotas
 from .._gain.layers import InformationGain, TargetGain
 from .._util.checks import (
     TensorLike,
@@ -42,6 +43,7 @@ def greedy_design(
     min_spacing: float | None = None,
     costs: TensorLike | None = None,
     budget: float | None = None,
+    quotas: Quotas | None = None,
     targets: TensorLike | None = None,
     target_noise: TensorLike | None = None,
     time_limit: float | None = None,
@@ -57,7 +59,7 @@ def greedy_design(
     Args:
         candidates: The pool, shape (N, d).
         size: How many points to pick. With a budget, the most.
-        kernel: A GPyTorch kernel with one output. None is the inner product of the rows.
+        kernel: Any GPyTorch kernel; for a batch, the gain is their mean. None is the inner product.
         noise: The noise variance: a number, or one value a candidate.
         given: Existing and pending points. The gain and its bound count only what is added.
         given_noise: Their noise. It defaults to `noise`, unless that is per candidate.
@@ -66,6 +68,8 @@ def greedy_design(
         min_spacing: The least Euclidean distance between picks, and from picks to `given`.
         costs: One cost a candidate.
         budget: The most that the picks may cost together.
+        quotas: (labels, limit), with one label a candidate, such as its plate or its class. limit
+            is the most picks with each label: a number, or a dict for the labels that have one.
         targets: Maximise `target_gain` about these points, shape (m, d), in place of plain gain.
         target_noise: See `target_gain`.
         time_limit: Seconds after which the picks so far are returned, with `timed_out` set.
@@ -94,8 +98,10 @@ def greedy_design(
                 raise TypeError(
                     f"candidates is {candidates}. Pass points, or use maximize_gain on a Box."
                 )
+            if quotas is not None and ranks.size > 1:
+                raise ValueError("quotas work within one process. Drop them, or drop group.")
             points = as_pool(candidates, "candidates")
-            limits = check_limits(points, replace, min_spacing, costs, budget)
+            limits = check_limits(points, replace, min_spacing, costs, budget, quotas)
             layer = _layer(kernel, noise, targets, target_noise)
             checked = check_candidates(layer, points, size, limits, given, given_noise, forbidden)
         if ranks.size == 1 and Footprint(checked).fits():
@@ -131,6 +137,7 @@ def maximize_gain(
     min_spacing: float | None = None,
     costs: TensorLike | None = None,
     budget: float | None = None,
+    quotas: Quotas | None = None,
     targets: TensorLike | None = None,
     target_noise: TensorLike | None = None,
     start: TensorLike | None = None,
@@ -148,7 +155,7 @@ def maximize_gain(
     Args:
         domain: Candidates (N, d), or a `Box`.
         size: How many points to pick. With a budget, the most.
-        kernel: A GPyTorch kernel with one output. None is the inner product of the rows.
+        kernel: Any GPyTorch kernel; for a batch, the gain is their mean. None is the inner product.
         noise: The noise variance: a number, or on a pool one value a candidate, shape (N,).
         given: Existing and pending points (m, d). Values and bounds count only what is added.
         given_noise: Their noise, a number or shape (m,). By default `noise`, if that is a number.
@@ -158,6 +165,8 @@ def maximize_gain(
         min_spacing: The least Euclidean distance between picks, and from picks to `given`.
         costs: One cost a candidate, shape (N,). Pools only.
         budget: The most that the picks may cost together.
+        quotas: (labels, limit), with one label a candidate, such as its plate or its class. limit
+            is the most picks with each label: a number, or a dict for the labels that have one.
         targets: Maximise `target_gain` about these points, shape (t, d), in place of plain gain.
         target_noise: The variance below which errors there stop mattering; see `target_gain`.
         start: A design to improve on, whole or in part: indices on a pool, points on a `Box`.
@@ -190,6 +199,7 @@ def maximize_gain(
         min_spacing=min_spacing,
         costs=costs,
         budget=budget,
+        quotas=quotas,
         start=start,
         restarts=restarts,
         certify=certify,

@@ -72,7 +72,7 @@ def critical_gain(
     relaxation = space.relaxation(pool, REPEATS, run.picks, generator)
     with clock.share(0.7):
         # On a small pool it is cheap to converge until single picks can be told apart.
-        upper = critical_upper(relaxation, rate, clock, 1e-7 if len(pool) <= 64 else 1e-3)
+        upper = critical_upper(relaxation, rate, clock, 1e-7 if len(pool) <= 64 else 1e-3, lower)
     if relaxation.tangent is not None:
         lower = _raise_by_rounding(relaxation.tangent, rate, lower, upper, clock)
     lower, upper = _close_by_enumeration(space, rate, lower, upper, clock)
@@ -87,11 +87,18 @@ def critical_gain(
 
 
 def critical_upper(
-    relaxation: Relaxation, rate: float, clock: Clock, tolerance: float = 1e-3
+    relaxation: Relaxation,
+    rate: float,
+    clock: Clock,
+    tolerance: float = 1e-3,
+    sharpen_above: float = math.inf,
 ) -> int | float:
     """An upper bound on the critical gain, from a relaxation that allows repeats."""
     goal = Crossing(0.0, rate)
-    crossing = goal.score(relaxation.solve(goal, clock, tolerance=tolerance))
+    certificate = relaxation.solve(goal, clock, tolerance=tolerance)
+    if sharpen_above < goal.score(certificate) < math.inf:
+        certificate = relaxation.sharpen(certificate, goal, clock)
+    crossing = goal.score(certificate)
     return max(1, math.ceil(crossing)) if crossing < math.inf else math.inf
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._domain.box import Box
 from .._domain.limits import Limits
+from .._domain.quotas import Quotas
 from .._domain.sampling import finite_points
 from .._util.checks import TensorLike, as_count, as_indices, as_points_like, as_pool, require_flag
 from .._util.clock import Clock
@@ -35,6 +36,7 @@ def optimal_design(
     min_spacing: float | None = None,
     costs: TensorLike | None = None,
     budget: float | None = None,
+    quotas: Quotas | None = None,
     start: TensorLike | None = None,
     restarts: int | None = None,
     certify: bool | None = None,
@@ -49,8 +51,8 @@ def optimal_design(
     starts, gradient ascent and exchanges.
 
     Args:
-        criterion: An `InformationGain` or a `TargetGain`, which come with certificates. Or any
-            function from points (size, d), in the domain's dtype, to one number; it needs no
+        criterion: `InformationGain`, `TargetGain` or `VarianceGain`, which have certificates. Or
+            any function from points (size, d), in the domain's dtype, to one number; it needs no
             gradient. NaN counts as the worst value. Under a budget it must take fewer rows too,
             and points are added while any fits. It gets `given` as a keyword argument, if it has
             one of that name; otherwise `given` serves `min_spacing` alone.
@@ -64,6 +66,8 @@ def optimal_design(
         min_spacing: The least Euclidean distance between picks, and from picks to `given`.
         costs: One cost a candidate, shape (N,). Pools only.
         budget: The most that the picks may cost together.
+        quotas: (labels, limit), with one label a candidate, such as its plate or its class. limit
+            is the most picks with each label: a number, or a dict for the labels that have one.
         start: A design to improve on, whole or in part: indices on a pool, points on a `Box`.
         restarts: How many more starts to try. The default scales with the problem's size.
         certify: Whether to compute the continuous design and its bound; there is always a simpler
@@ -91,10 +95,16 @@ def optimal_design(
         require_flag(certify, "certify")
     box, candidates = (domain._tightened(), None) if isinstance(domain, Box) else (None, domain)
     if box is not None:
-        _refuse_on_a_box(forbidden=forbidden, costs=costs, budget=budget, memory_limit=memory_limit)
+        _refuse_on_a_box(
+            forbidden=forbidden,
+            costs=costs,
+            budget=budget,
+            quotas=quotas,
+            memory_limit=memory_limit,
+        )
         require_flag(replace, "replace")
         size, like = as_count(size, "size"), box.lower[None]
-        spacing = check_limits(like, False, min_spacing, None, None).spacing
+        spacing = check_limits(like, False, min_spacing, None, None, None).spacing
         limits = Limits(not spacing and (replace or bool(box._free.any())), spacing)
         # Rounding to float32 could break the spacing.
         dtype = like.dtype if spacing else box._dtype
@@ -113,7 +123,7 @@ def optimal_design(
     assert candidates is not None
     with limited(memory_limit):
         points = as_pool(candidates, "domain")
-        limits = check_limits(points, replace, min_spacing, costs, budget)
+        limits = check_limits(points, replace, min_spacing, costs, budget, quotas)
         pool = check_candidates(criterion, points, size, limits, given, given_noise, forbidden)
         first = None if start is None else as_indices(start, "start", len(points))
         settings = first, restarts, certify is not False, generator, clock

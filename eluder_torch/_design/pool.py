@@ -75,7 +75,7 @@ class State(ABC):
 
     @abstractmethod
     def add(self, indices: Index) -> Tensor:
-        """Pick candidates, and return the criterion's increments."""
+        """Pick candidates. Returns their increments; of several, only the sum need be right."""
 
     @abstractmethod
     def growth(self) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._domain.limits import Limits
+from .._domain.quotas import Quotas, require_within_quotas, with_quotas
 from .._domain.tracker import Tracker
 from .._util.checks import (
     TensorLike,
@@ -98,6 +99,7 @@ def check_limits(
     min_spacing: float | None,
     costs: TensorLike | None,
     budget: float | None,
+    quotas: Quotas | None,
 ) -> Limits:
     spacing = 0.0 if min_spacing is None else as_number(min_spacing, "min_spacing", allow_zero=True)
     require_flag(replace, "replace")
@@ -105,7 +107,8 @@ def check_limits(
         raise ValueError(
             f"replace=True allows repeats, which min_spacing={spacing:g} rules out. Drop one."
         )
-    return Limits(bool(replace), spacing, *_costs_and_budget(costs, budget, points))
+    limits = Limits(bool(replace), spacing, *_costs_and_budget(costs, budget, points))
+    return limits if quotas is None else with_quotas(limits, quotas, points)
 
 
 def check_candidates(
@@ -125,6 +128,7 @@ def check_candidates(
         [] if forbidden is None else forbidden, "forbidden", len(points), allow_mask=True
     )
     ruled_out = tracker.bar(criterion.given.points, marks.to(points.device))
+    require_within_quotas(limits, size, tracker.closed)
     return Candidates(points, noise, criterion, limits, size, tracker.closed, ruled_out)
 
 

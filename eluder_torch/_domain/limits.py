@@ -1,7 +1,8 @@
-"""What a design on a pool must respect besides its size: repeats, spacing and a budget."""
+"""What a design on a pool must respect besides its size: repeats, spacing, a budget and quotas."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ class Limits:
     spacing: float = 0.0
     costs: Tensor | None = None
     budget: float = math.inf
+    labels: Tensor | None = None  # of each candidate: its place in `caps`
+    caps: Tensor = field(default_factory=lambda: torch.zeros(0))  # the most picks with each label
 
     @property
     def budgeted(self) -> bool:
@@ -29,7 +32,15 @@ class Limits:
         return self.budget * (1 + TOLERANCE)
 
     def subset(self, indices: Tensor | slice) -> "Limits":
-        return self if self.costs is None else replace(self, costs=self.costs[indices])
+        own = {"costs": self.costs, "labels": self.labels}
+        kept: dict[str, Any] = {name: t[indices] for name, t in own.items() if t is not None}
+        return replace(self, **kept) if kept else self
+
+    def quota_shares(self, weights: Tensor) -> Tensor:
+        """For each candidate, the share of its label's quota that these weights use."""
+        assert self.labels is not None
+        used = weights.new_zeros(len(self.caps)).index_add_(0, self.labels, weights)
+        return (used / self.caps.clamp_min(1))[self.labels]
 
     def cost(self, picks: Tensor) -> float:
         return 0.0 if self.costs is None else math.fsum(self.costs[picks].tolist())
@@ -55,10 +66,27 @@ class Limits:
 
     def best_totals(self, values: Tensor, size: int) -> Tensor:
         """For t = 1..size, bound the sum of non-negative `values` over any allowed t picks."""
+        if self.labels is not None:
+            return self.best_values(self._within_quotas(values, size), size).cumsum(0)
         if self.repeats:
             sizes = torch.arange(1, size + 1, device=values.device, dtype=values.dtype)
             return self.best_values(values, 1) * sizes
         return self.best_values(values, size).cumsum(0)
+
+    def _within_quotas(self, values: Tensor, size: int) -> Tensor:
+        """The largest values of each label, as many as its quota."""
+        assert self.labels is not None
+        if self.repeats:
+            best = values.new_zeros(len(self.caps)).scatter_reduce_(0, self.labels, values, "amax")
+            best, order = best.masked_fill_(self.caps == 0, 0).topk(min(size, len(best)))
+            times = self.caps[order].clamp_max(size).cumsum(0).clamp_max(size)
+            return best.repeat_interleave(times.diff(prepend=times.new_zeros(1)))
+        falling = values.argsort(descending=True)
+        labels, order = self.labels[falling].sort(stable=True)
+        places = torch.arange(len(labels), device=labels.device) - torch.searchsorted(
+            labels, labels
+        )
+        return values[falling[order[places < self.caps[labels]]]]
 
     def best_affordable_total(self, values: Tensor, size: int) -> float:
         """The same at t = size under the budget. Any price on cost gives a bound; take the best."""

@@ -16,6 +16,7 @@ class Tracker:
         self.limits, self.points = limits, points
         self.closed = points.new_zeros(len(points), dtype=torch.bool) if closed is None else closed
         self._spent: Tensor | float = 0.0
+        self._left = limits.caps  # of each quota
 
     def bar(self, given: Tensor, forbidden: Tensor | None = None) -> dict[str, int]:
         """Close what no design may hold, and return how many are closed for each reason."""
@@ -27,6 +28,8 @@ class Tracker:
             reasons[f"within min_spacing={limits.spacing:g} of a given point"] = near
         if limits.budgeted and limits.costs is not None:
             reasons[f"dearer than budget={limits.budget:g}"] = limits.costs > limits.allowance
+        if limits.labels is not None:
+            reasons["with a quota of 0"] = limits.caps[limits.labels] == 0
         self.closed = functools.reduce(torch.logical_or, reasons.values(), self.closed)
         return {why: int(mask.count_nonzero()) for why, mask in reasons.items()}
 
@@ -43,11 +46,18 @@ class Tracker:
         if limits.budgeted and limits.costs is not None:
             self._spent = self._spent + (limits.costs[own] if costs is None else costs).sum()
             self.closed |= limits.costs > limits.allowance - self._spent
+        if limits.labels is not None:
+            self._left = self._after(self._left, limits.labels[own])
+            self.closed |= self._left[limits.labels] <= 0
+
+    @staticmethod
+    def _after(left: Tensor, labels: Tensor) -> Tensor:
+        return left.index_add(0, labels, torch.ones_like(labels), alpha=-1)
 
     def on(self, limits: Limits, points: Tensor, closed: Tensor | None = None) -> "Tracker":
         """The same picks, for other candidates."""
         other = Tracker(limits, points, closed)
-        other._spent = self._spent
+        other._spent, other._left = self._spent, self._left
         return other
 
     def closed_to_swaps(self, picks: Tensor) -> Tensor:
@@ -61,6 +71,9 @@ class Tracker:
         if limits.budgeted and limits.costs is not None:
             room = limits.allowance - limits.cost(picks) + limits.costs[picks, None]
             closed = closed | (limits.costs > room)
+        if limits.labels is not None:
+            full = self._after(limits.caps, limits.labels[picks])[limits.labels] <= 0
+            closed = closed | (full & (limits.labels != limits.labels[picks, None]))
         return closed
 
     def faults(self, picks: Tensor, times: Tensor | None = None) -> dict[str, Tensor]:
@@ -76,6 +89,11 @@ class Tracker:
         if limits.budgeted and limits.costs is not None:
             spent = (limits.costs[picks] * (1 if times is None else times)).sum(-1)
             found["costs more than the budget"] = spent > limits.allowance
+        if limits.labels is not None:
+            labels = limits.labels[picks]
+            alike = labels[..., :, None] == labels[..., None, :]
+            used = (alike if times is None else alike * times[..., None, :]).sum(-1)
+            found["exceeds a quota"] = (used > limits.caps[labels]).any(-1)
         return found
 
     def fault(self, picks: Tensor) -> str | None:

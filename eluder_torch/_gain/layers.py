@@ -10,6 +10,7 @@ from .._util.checks import TensorLike, as_points, as_positive_tensor, require_ch
 from .functional import gain_increments, information_gain
 from .logdet import METHODS, Method
 from .targets import target_gain
+from .variance import variance_gain
 
 
 class GainLayer(nn.Module):
@@ -179,3 +180,54 @@ class TargetGain(GainLayer):
         """
         arguments = self._arguments(given, given_noise)
         return target_gain(x, self.targets, target_noise=self.target_noise, **arguments)
+
+
+class VarianceGain(GainLayer):
+    """How much points lower the error of predictions, as a layer from (..., n, d) to (...).
+
+    It is log(mean variance at the targets before observing x / the same after it). Targets that
+    cover a region give I-optimal designs. With explicit features, the unit vectors as targets give
+    A-optimal ones, and a single target a c-optimal one. It is differentiable in the points, the
+    kernel's parameters and the noise, and in general not submodular.
+
+    Args:
+        kernel: Any GPyTorch kernel, kept as a submodule. None is the inner product of the rows.
+        noise: The noise variance. A number is a fixed setting, a tensor of shape (..., n) or
+            (..., 1) is a buffer, and an `nn.Parameter` is trained.
+        targets: Where predictions matter, shape (..., t, d). They are a buffer.
+
+    Examples:
+        >>> line = et.kernels.Transformed(lambda x: x ** torch.arange(2))
+        >>> extrapolation = et.VarianceGain(line, noise=1e-6, targets=[[2.0]])
+        >>> design = et.optimal_design(extrapolation, [-1, 0, 1], 4, replace=True)
+        >>> sorted(design.points.flatten().tolist())
+        [-1.0, 1.0, 1.0, 1.0]
+    """
+
+    targets: Tensor
+
+    def __init__(
+        self, kernel: Kernel | None = None, *, noise: TensorLike, targets: TensorLike
+    ) -> None:
+        super().__init__(kernel, noise=noise)
+        self.register_buffer("targets", as_points(targets, "targets").detach().clone())
+
+    def forward(
+        self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
+    ) -> Tensor:
+        """Return the log of the factor by which `x` lowers the mean variance at the targets.
+
+        Args:
+            x: Points, shape (..., n, d). A vector is n points on a line.
+            given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
+            given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to the
+                layer's, unless that is per point.
+
+        Returns:
+            Shape (...), exact up to float64 rounding.
+
+        Examples:
+            >>> round(et.VarianceGain(noise=1, targets=[[1]])([[1]]).item(), 4)  # log(1/0.5)
+            0.6931
+        """
+        return variance_gain(x, self.targets, **self._arguments(given, given_noise))

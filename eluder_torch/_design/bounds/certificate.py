@@ -27,7 +27,9 @@ class Certificate:
         return (self.offset + totals) * (1 + 2 * (size + 2) * ROUNDOFF)
 
     def bound(self, size: int) -> float:
-        if self.limits.repeats and not self.limits.budgeted:  # size can be in the millions
+        if (
+            self.limits.repeats and not self.limits.budgeted and self.limits.labels is None
+        ):  # size can be in the millions
             return (self.offset + size * self.slopes.max().item()) * (1 + 8 * ROUNDOFF)
         return self.bounds(size)[-1].item()
 

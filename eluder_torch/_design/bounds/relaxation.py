@@ -176,8 +176,9 @@ class Relaxation:
         return best
 
     def _feature_form(self) -> bool:
-        covariance = self.pool.criterion.covariance
-        return self._form is None and uses_feature_form(covariance, self.pool.rows, 0)
+        criterion, rows = self.pool.criterion, self.pool.rows
+        single = self._form is None and criterion.copies == 1
+        return single and uses_feature_form(criterion.covariance, rows, 0)
 
     def _room(self) -> int:
         """How many candidates to carry weights for."""
@@ -189,7 +190,7 @@ class Relaxation:
     def _most_support(self) -> float:
         """Two steps' factors and their temporaries are alive at once, beside the pool."""
         starts = self.pool.criterion.histories
-        entries = allowed_entries() / 2 / len(starts)
+        entries = allowed_entries() / 2 / len(starts) / self.pool.criterion.copies
         if self._feature_form():
             return entries / (12 * self.pool.rows.shape[-1] + 32)
         given = len(starts[-1].points)
@@ -222,6 +223,11 @@ class Relaxation:
             costs = self.limits.costs
             usual = at.weights @ costs[self.support] / at.weights.sum()
             slopes = slopes * (usual / costs[scanned].clamp_min(1e-200)).clamp(1, 1e6)
+        if (labels := self.limits.labels) is not None:  # each label has a going rate of its own
+            used = torch.where(at.weights > 0.01, own, math.inf)
+            rates = own.new_full(self.limits.caps.shape, math.inf)
+            rates.scatter_reduce_(0, labels[self.support], used, "amin")
+            level = torch.where(rates.isinf(), level, rates)[labels[scanned]]
         excess = (slopes - level).masked_fill_(torch.isin(scanned, self.support), 0)
         violating = excess > 0
         chances = (excess[violating] / excess.max()) ** 3
@@ -278,8 +284,13 @@ def _rescaled(wanted: Tensor, price: Tensor, total: float, capped: bool) -> Tens
 
 
 def _feasible(wanted: Tensor, size: float, limits: Limits) -> Tensor:
-    """Weights near `wanted` that respect the size and the budget."""
+    """Weights near `wanted` that respect the size, the quotas and the budget."""
     weights = _rescaled(wanted, torch.ones_like(wanted), size, not limits.repeats)
+    for _ in range(0 if limits.labels is None else 30):
+        if (over := limits.quota_shares(weights)).max() <= 1.001:
+            break
+        wanted = weights / over.clamp_min(1)
+        weights = _rescaled(wanted, torch.ones_like(wanted), size, not limits.repeats)
     if limits.costs is not None and weights @ limits.costs > limits.budget:
         # Blend the two limits into one price, and bisect for the blend that meets both.
         low, high, relative = 0.0, 1.0, limits.costs * (size / limits.budget)

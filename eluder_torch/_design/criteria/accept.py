@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from ..._covariance.forms import Covariance, Features
-from ..._covariance.recognise import as_scalar_covariance
+from ..._covariance.recognise import as_covariance
 from ..._domain.limits import Limits
-from ..._gain.layers import GainIncrements, InformationGain, TargetGain
+from ..._gain.layers import GainIncrements, InformationGain, TargetGain, VarianceGain
 from ..._gain.targets import as_targets
 from ..._util.checks import TensorLike, as_given_noise, as_noise, as_number, as_points_like
 from ..pool import Observed
 from .base import Criterion
 from .function import Caller, UserFunction
 from .gain import Gain
+from .mean_gain import MeanGain
 from .target import TargetedGain
+from .variance import PredictionVariance
 
 
 class Setting(NamedTuple):
@@ -35,7 +37,8 @@ class Setting(NamedTuple):
 
 
 def _gain(layer: Any, covariance: Covariance, given: Observed) -> Criterion:
-    return Gain(covariance, given)
+    several = covariance.batch_shape or covariance.outputs > 1
+    return (MeanGain if several else Gain)(covariance, given)
 
 
 def _targeted(layer: Any, covariance: Covariance, given: Observed) -> Criterion:
@@ -45,10 +48,18 @@ def _targeted(layer: Any, covariance: Covariance, given: Observed) -> Criterion:
     return TargetedGain(covariance, given, Observed(points, noise.expand(len(points))))
 
 
+def _variance(layer: Any, covariance: Covariance, given: Observed) -> Criterion:
+    points, noise = as_targets(layer.targets, None, covariance, given.points, batched=False)
+    criterion = PredictionVariance(covariance, given, Observed(points, noise.expand(len(points))))
+    criterion.value(given.points[:0], noise)  # refuses targets that have no variance
+    return criterion
+
+
 # By forward method: a subclass that changes it is another criterion, without our certificates.
 _LAYERS: dict[Any, Callable[[Any, Covariance, Observed], Criterion]] = {
     InformationGain.forward: _gain,
     TargetGain.forward: _targeted,
+    VarianceGain.forward: _variance,
 }
 
 
@@ -62,7 +73,13 @@ def as_criterion(criterion: Any, setting: Setting) -> tuple[Criterion, Tensor]:
     stated = as_number(criterion.noise, "noise (on a Box)") if setting.on_box else criterion.noise
     noise = as_noise(stated, "noise", setting.points, batched=False).detach()
     seen_noise = as_given_noise(setting.given_noise, seen, noise, batched=False).detach()
-    covariance = as_scalar_covariance(criterion.kernel, like)
+    covariance = as_covariance(criterion.kernel, like, frozen=True)
+    if build is not _gain and (covariance.batch_shape or covariance.outputs > 1):
+        raise ValueError(
+            f"kernel has batch shape {covariance.batch_shape} and {covariance.outputs} outputs a "
+            "point, but a search about targets needs one kernel with one output. Pass kernel[i], "
+            "or give optimal_design lambda x: layer(x).mean(), which has no certificate."
+        )
     return build(criterion, covariance, Observed(seen, seen_noise.expand(len(seen)))), noise
 
 

@@ -67,6 +67,11 @@ class Criterion(ABC):
         """What each factor of its states starts from."""
         return [self.given]
 
+    @property
+    def copies(self) -> int:
+        """How many covariances it has for each pair of points."""
+        return 1
+
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
         """What each point of a design adds to those before it; NaN unless `incremental`."""
         return x.new_full((len(x),), math.nan)

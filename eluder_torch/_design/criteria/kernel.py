@@ -22,10 +22,19 @@ K = TypeVar("K", bound="KernelCriterion")
 _PSD_SAMPLE = 1024
 
 
-def psd_sample(count: int) -> slice:
+def psd_sample(count: int, copies: int = 1) -> slice:
     """The candidates on which a user's kernel is checked: fewer if memory is limited."""
-    most = min(_PSD_SAMPLE, math.sqrt(allowed_entries() / 16))
+    most = min(_PSD_SAMPLE, math.sqrt(allowed_entries() / 16)) / math.sqrt(copies)
     return slice(None, None, max(1, math.ceil(count / most)))
+
+
+def require_no_overflow(pool: Pool) -> Pool:
+    if not pool.signal < 1e290:
+        raise ValueError(
+            f"k(x, x)/noise overflows float64 at noise={pool.noise.min().item():g}. "
+            "Raise noise or rescale the points."
+        )
+    return pool
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +77,7 @@ class KernelCriterion(Criterion):
             raise not_psd(f"k(x, x) is {prior.min().item():.3g}")
         if check and not self.covariance.known_psd:
             require_psd(self.covariance.matrix(rows[psd_sample(len(rows))]))
-        pool = Pool(criterion, points, rows, prior, prior).with_noise(noise)
-        if not pool.signal < 1e290:
-            raise ValueError(
-                f"k(x, x)/noise overflows float64 at noise={pool.noise.min().item():g}. "
-                "Raise noise or rescale the points."
-            )
-        return pool
+        return require_no_overflow(Pool(criterion, points, rows, prior, prior).with_noise(noise))
 
     def factors(self, pool: Pool, capacity: int) -> list[Factor]:
         factors = []
@@ -146,5 +149,5 @@ class KernelState(State):
             factor.least_noise = self.pool.noise.min().item()
 
     def tangent_error(self, weights: Tensor) -> float:
-        plain = self.factors[0].pool_variance / self.pool.noise
+        plain = self.factors[0].pool_variance[: len(weights)] / self.pool.noise
         return self.rounding() * (len(weights) + (weights @ (1 + plain)).item())

@@ -23,7 +23,7 @@ class Footprint:
     def __init__(
         self, candidates: Candidates, size: int | None = None, *, swaps: bool = False
     ) -> None:
-        points, criterion = candidates.points, candidates.criterion
+        points, criterion, limits = candidates.points, candidates.criterion, candidates.limits
         if size is None:
             size = (
                 candidates.size if candidates.limits.repeats else min(candidates.size, len(points))
@@ -35,7 +35,8 @@ class Footprint:
         self.each = _SHORTLISTS * (self.factor + columns + entries.derived + _VECTORS)
         self.each += entries.swaps if swaps else 0
         self._held = self.each - (columns if candidates.used_in_place(greedy=not swaps) else 0)
-        self._always = 5 + 4 * candidates.limits.budgeted  # for each candidate, even in blocks
+        # For each candidate, even in blocks.
+        self._always = 5 + 4 * limits.budgeted + 8 * (limits.labels is not None)
 
     def fits(self, listed: int = 0) -> bool:
         """Whether the whole pool's factor can be held, and that of `listed` more candidates."""

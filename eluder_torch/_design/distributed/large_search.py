@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._covariance.recognise import Kernel
 from ..._covariance.shadow import profile_of
+from ..._numerics.linalg import diagonal
 from ..._util.clock import Clock
 from ..._util.memory import require_memory
 from ..bounds.certificate import Bounds
@@ -59,8 +60,8 @@ def require_same_problem(candidates: Candidates, kernel: Kernel | None, ranks: R
     with ranks.together():
         gram = criterion.covariance.matrix(criterion.embed(rows[rows.isfinite().all(1)][:32]))
     grams = ranks.gather(gram)
-    scale = grams[0].diagonal().abs().sqrt()
-    apart = (grams - grams[0]).abs() > 1e-6 * scale * scale[:, None]
+    scale = diagonal(grams[0]).abs().sqrt()
+    apart = (grams - grams[0]).abs() > 1e-6 * scale[..., None, :] * scale[..., None]
     for rank in apart.nonzero()[:1, 0].tolist():
         raise ValueError(f"kernel differs between ranks 0 and {rank}. Pass the same one on all.")
 

@@ -50,7 +50,7 @@ class Rounds:
         self, candidates: Candidates, size: int, plan: Plan, ranks: Ranks, first: int, clock: Clock
     ) -> None:
         self._candidates, self._size, self._plan = candidates, size, plan
-        self._team, self._first, self._clock = ranks, first, clock
+        self._ranks, self._first, self._clock = ranks, first, clock
         self._limits = SharedLimits(**vars(candidates.limits), ranks=ranks)
         self._submodular = candidates.criterion.submodular
         self._bounds = Bounds.unknown(size, candidates.noise)
@@ -63,7 +63,7 @@ class Rounds:
         return run, self._bounds
 
     def _greedy(self, per_cost: bool) -> ListedRun:
-        size, ranks, candidates = self._size, self._team, self._candidates
+        size, ranks, candidates = self._size, self._ranks, self._candidates
         run = ListedRun(rows=candidates.noise.new_empty(0, 3 + candidates.points.shape[1]))
         if size == 0:
             return run
@@ -100,7 +100,7 @@ class Rounds:
 
     def _round(self, run: ListedRun, shard: Shard, per_cost: bool) -> Tensor:
         """Extend `run` alike on every rank, and return the rows of the new picks."""
-        ranks, before = self._team, len(run.picks)
+        ranks, before = self._ranks, len(run.picks)
         with ranks.together():
             own, rival = self._list(shard)
         rivals = ranks.numbers(rival.score, rival.candidate + self._first).tolist()
@@ -137,7 +137,7 @@ class Rounds:
 
     def _merged(self, own: Tensor) -> Tensor:
         padding = (0, 0, 0, self._plan.listed - len(own))
-        rows = self._team.gather(torch.nn.functional.pad(own, padding, value=-1.0)).flatten(0, 1)
+        rows = self._ranks.gather(torch.nn.functional.pad(own, padding, value=-1.0)).flatten(0, 1)
         return rows[rows[:, _INDEX] >= 0]
 
     def _choose(
@@ -145,7 +145,9 @@ class Rounds:
     ) -> None:
         size, clock, limits = self._size, self._clock, self._candidates.limits
         pool = shard.criterion.pool(*_observed(rows), check=False)
-        if limits.costs is not None:
+        if self._ranks.size == 1:
+            limits = limits.subset(rows[:, _INDEX].long())
+        elif limits.costs is not None:
             limits = replace(limits, costs=rows[:, _COST])
         tracker = shard.tracker.on(limits, pool.points)
         chooser = Chooser(pool.state(size - len(run.picks)), limits, per_cost, tracker)

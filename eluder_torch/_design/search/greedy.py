@@ -79,7 +79,8 @@ def tighten(run: GreedyRun, growth: Tensor, rounding: float, limits: Limits) -> 
 def tighten_at_every_prefix(run: GreedyRun, limits: Limits) -> None:
     """Each pick had the largest increment of its time, which bounds them all at no cost."""
     assert run.bounds is not None
-    if limits.spacing or limits.budgeted or run.rounding == math.inf or not run.picks:
+    closes_others = limits.spacing or limits.budgeted or limits.labels is not None
+    if closes_others or run.rounding == math.inf or not run.picks:
         return
     increments, size = run.bounds.new_tensor(run.increments), len(run.bounds)
     offsets = torch.nn.functional.pad((increments[:-1] + run.rounding).cumsum(0), (1, 0))

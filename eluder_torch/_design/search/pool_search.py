@@ -19,6 +19,7 @@ from .exchange import Draft, Exchange
 from .greedy import greedy_with_bounds, in_greedy_order, run_greedy
 
 _EXCHANGE_EFFORT = 6e10  # operations: a few seconds
+_CLOSE_ENOUGH = 1.0001  # a bound within this factor of the design needs no dearer certificate
 GREEDY_FELL_SHORT = "greedy search placed only", "Lower either, or try maximize_gain."
 
 
@@ -57,8 +58,9 @@ def maximize_on_pool(
             part = (
                 "" if whole else f" among the {len(pool):,} that memory_limit left room to search"
             )
+            within = "" if limits.labels is None else " within the quotas"
             raise ValueError(
-                f"No {size} candidates are min_spacing={limits.spacing:g} apart{part}. "
+                f"No {size} candidates are min_spacing={limits.spacing:g} apart{within}{part}. "
                 f"Lower size or min_spacing{'' if whole else ', or raise memory_limit'}."
             )
         best, ceiling = Draft(enumerated.picks, enumerated.gain), bounds.values.clone()
@@ -72,7 +74,7 @@ def maximize_on_pool(
         relaxation = Relaxation(pool, limits, best.picks, generator)
         with clock.share(0.6):
             relaxation.offer_to(bounds, clock, proved=enumerated is not None)
-            if bounds.final > best.gain * (1 + 1e-3) and best.picks:
+            if bounds.final > best.gain * _CLOSE_ENOUGH and best.picks:
                 others = pool.criterion.further_certificates(
                     pool, limits, best.picks, generator, clock
                 )
@@ -101,8 +103,9 @@ def _check_start(problem: PoolProblem, start: Tensor) -> list[int]:
 
 def require_full(size: int, limits: Limits, picks: list[int], outcome: str, remedy: str) -> None:
     if len(picks) < size and not limits.budgeted:
+        quotas = "" if limits.labels is None else " and the quotas"
         raise ValueError(
-            f"size is {size}, but with min_spacing={limits.spacing:g} {outcome} "
+            f"size is {size}, but with min_spacing={limits.spacing:g}{quotas} {outcome} "
             f"{len(picks)} points. {remedy}"
         )
 

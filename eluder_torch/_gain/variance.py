@@ -1,0 +1,93 @@
+"""How much a design lowers the mean variance of predictions at a set of target points."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._covariance.recognise import Kernel
+from .._numerics.distance import ROUNDOFF
+from .._numerics.linalg import plus_identity, require_psd, ridge_root, solve_lower
+from .._util.checks import TensorLike, broadcast_batches
+from .._util.errors import PrecisionWarning, warn
+from .._util.memory import require_memory
+from .._util.modes import eager
+from .request import GainRequest, check_request
+from .targets import as_targets
+
+
+@eager
+def variance_gain(
+    x: TensorLike,
+    targets: Tensor,
+    kernel: Kernel | None,
+    noise: TensorLike,
+    given: TensorLike | None,
+    given_noise: TensorLike | None,
+) -> Tensor:
+    request, dtype = check_request(x, kernel, noise, given, given_noise)
+    aims, _ = as_targets(targets, None, request.covariance, request.x)
+    return variance_increments(request, aims, each=False).to(dtype)
+
+
+def variance_increments(request: GainRequest, targets: Tensor, *, each: bool) -> Tensor:
+    """log(variance before/after), for all of x together or with `each` point by point."""
+    batch = broadcast_batches(x=request.batch_shape(), targets=targets.shape[:-2])
+    parts = (request.given, request.given_noise), (request.x, request.noise)
+    points = torch.cat([p.expand(*batch, -1, -1) for p, _ in parts], -2)
+    scales = torch.cat([n.rsqrt().expand(*batch, p.shape[-2]) for p, n in parts], -1)
+    seen, count = request.given.shape[-2], points.shape[-2]
+    features, outputs = request.covariance.feature_count(points), request.covariance.outputs
+    explicit = 0 < features <= max(count, 1024)
+    side = features if explicit else outputs * count
+    entries = 6 * math.prod(batch) * side * (side + outputs * (count + targets.shape[-2]))
+    what = f"The variance at {targets.shape[-2]:,} targets after {count:,} points"
+    require_memory(entries, points.device, what, "Pass fewer targets, or split the batch.")
+
+    sizes = list(range(seen, count + 1)) if each else [seen, count]
+    totals = _on_features if explicit else _on_gram
+    variances = totals(request, points, scales, targets, sizes)
+    if not (variances[..., 0] > 0).all():
+        raise ValueError(
+            "The variance at the targets is 0 before any point is added, so none can lower it. "
+            "Pass targets at which the kernel is not 0."
+        )
+    steps = -variances.log().diff()
+    return steps if each else steps[..., 0]
+
+
+def _on_features(
+    request: GainRequest, points: Tensor, scales: Tensor, targets: Tensor, sizes: list[int]
+) -> Tensor:
+    """From a root of the information matrix: nothing is subtracted, so any noise will do."""
+    rows, aims = (
+        request.covariance.embed(points) * scales[..., None],
+        request.covariance.embed(targets),
+    )
+    roots = (ridge_root(rows[..., :size, :]).mT for size in sizes)
+    return torch.stack([solve_lower(root, aims.mT).square().sum((-2, -1)) for root in roots], -1)
+
+
+def _on_gram(
+    request: GainRequest, points: Tensor, scales: Tensor, targets: Tensor, sizes: list[int]
+) -> Tensor:
+    covariance = request.covariance
+    scales = scales.repeat_interleave(covariance.outputs, -1)
+    gram = covariance.matrix(points) * scales[..., :, None] * scales[..., None, :]
+    if not covariance.known_psd:
+        require_psd(gram)
+    lower, failed = torch.linalg.cholesky_ex(plus_identity(gram))
+    if failed.any():
+        raise ValueError("noise is too small for float64 beside the kernel's variance. Raise it.")
+    explained = solve_lower(lower, covariance.matrix(points, targets) * scales[..., None])
+    removed = torch.nn.functional.pad(explained.square().sum(-1).cumsum(-1), (1, 0))
+    prior = covariance.diagonal(targets).sum(-1, keepdim=True)
+    variances = prior - removed[..., [covariance.outputs * size for size in sizes]]
+    floor = (gram.shape[-1] + 16) * ROUNDOFF * prior
+    if (variances < 1e4 * floor).any():
+        warn(
+            "noise is too small for float64 to resolve the variance that is left at the targets, "
+            "so the variance gain is an estimate. Raise noise.",
+            PrecisionWarning,
+        )
+    return variances.maximum(floor)

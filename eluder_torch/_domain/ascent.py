@@ -14,6 +14,7 @@ from .._util.clock import Clock
 from .._util.modes import one_scipy_thread
 from .box import Box
 from .limits import Limits
+from .moves import in_use, repaired, rounded
 from .tracker import well_spaced
 
 Array = NDArray[np.float64]
@@ -28,34 +29,59 @@ class _OutOfTime(Exception):
 
 
 class _Coordinates:
-    """The continuous columns of some points, as a flat vector in the unit cube."""
+    """The continuous entries of some points, as a flat vector in the unit cube of the box's scale.
 
-    def __init__(self, box: Box, points: Tensor) -> None:
+    Under `at_most` only k entries of a point move: those in use, then those of highest `priority`.
+    """
+
+    def __init__(self, box: Box, points: Tensor, priority: Tensor | None = None) -> None:
         self.box, self.points = box, points
         self.free: Tensor | slice = slice(None) if box._free.all() else box._free
-        self.lower, self.upper = box.lower[self.free], box.upper[self.free]
-        self.span = self.upper - self.lower
-        self.start: Array = self.flat((points[:, self.free] - self.lower) / self.span)
+        self.moving = in_use(box, points, priority)[:, self.free]
+        self.entries = slice(None) if self.moving.all() else self.flat(self.moving) > 0
+        lower, upper = box._on_scale(box.lower), box._on_scale(box.upper)
+        self.span = (upper - lower)[self.free]
+        self._unit = self.flat((box._on_scale(points) - lower)[:, self.free] / self.span)
+        self.start: Array = self._unit[self.entries]
 
     @staticmethod
     def flat(values: Tensor) -> Array:
         return values.detach().cpu().numpy().ravel()
 
     def decode(self, unit: Array) -> Tensor:
-        points = self.points.clone()
-        fractions = torch.tensor(unit).to(points).reshape(len(points), -1)
+        box, points, whole = self.box, self.points.clone(), self._unit.copy()
+        whole[self.entries] = unit
+        fractions = torch.tensor(whole).to(points).reshape(len(points), -1)
         # SLSQP stops a hair inside its bounds, which would show as 7e-16 in a plan.
         fractions = torch.where((fractions - 0.5).abs() > 0.5 - 1e-13, fractions.round(), fractions)
-        inside = torch.lerp(self.lower, self.upper, fractions).clamp(self.lower, self.upper)
-        points[:, self.free] = inside
+        points[:, self.free] = fractions
+        inside = box._between(box.lower, box.upper, points).clamp(box.lower, box.upper)
+        points[:, self.free] = inside[:, self.free]
         return points
+
+    def rates(self, points: Tensor) -> Tensor:
+        """How fast each entry moves with its unit coordinate; it broadcasts to (points, free)."""
+        if not self.box.log:
+            return self.span[None]
+        return self.span * points.detach().where(self.box._mask(self.box.log), 1.0)[:, self.free]
 
     def gradient(self, value: Tensor, points: Tensor, **options: Any) -> Tensor:
         """Of `value` with respect to the unit coordinates, shape (points, free columns)."""
-        if not value.requires_grad:
-            return torch.zeros_like(points[:, self.free])
-        (gradient,) = torch.autograd.grad(value, points, materialize_grads=True, **options)
-        return gradient[:, self.free].nan_to_num(0.0, 0.0, 0.0) * self.span
+        return _gradient(value, points, **options)[:, self.free] * self.rates(points)
+
+    def jacobian(self, blocks: Tensor) -> Array:
+        """From each point's slopes, shape (points, constraints, free columns)."""
+        from scipy.linalg import block_diag
+
+        dense: Array = block_diag(*blocks.cpu().numpy())
+        return dense[:, self.entries]
+
+
+def _gradient(value: Tensor, points: Tensor, **options: Any) -> Tensor:
+    if not value.requires_grad:
+        return torch.zeros_like(points)
+    (gradient,) = torch.autograd.grad(value, points, materialize_grads=True, **options)
+    return gradient.nan_to_num(0.0, 0.0, 0.0)
 
 
 def _minimise(
@@ -68,6 +94,8 @@ def _minimise(
 ) -> Tensor:
     from scipy.optimize import Bounds, minimize
 
+    if len(space.start) == 0:
+        return space.points
     latest, unit_loss = [space.start], 1.0
 
     def value_and_gradient(unit: Array) -> tuple[float, Array]:
@@ -76,7 +104,7 @@ def _minimise(
         with torch.enable_grad():
             points = space.decode(unit).requires_grad_()
             value = loss(points) / unit_loss
-            return value.item(), space.flat(space.gradient(value, points))
+            return value.item(), space.flat(space.gradient(value, points))[space.entries]
 
     with one_scipy_thread(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Values in x were outside bounds")  # decode clamps
@@ -97,36 +125,45 @@ def _minimise(
             ).x
         except _OutOfTime:
             found = latest[-1]
-    return space.decode(found if np.isfinite(found).all() else space.start)
+    points = space.decode(found if np.isfinite(found).all() else space.start)
+    # On a log scale linear constraints are curved, and SLSQP meets them only roughly.
+    return repaired(space.box, points) if space.box.log else points
 
 
-def _linear_constraints(space: _Coordinates) -> list[dict[str, Any]]:
+def _linear_constraint(
+    space: _Coordinates, kind: str, matrix: Tensor, right: Tensor
+) -> list[dict[str, Any]]:
     from scipy.linalg import qr
 
-    box, constraints = space.box, []
-    for kind, (matrix, right) in (("eq", box.equalities), ("ineq", box.inequalities)):
-        rows = matrix[:, space.free] * space.span
-        norms = rows.norm(dim=1)
-        kept = norms.nonzero()[:, 0]
-        if kind == "eq" and len(kept):  # SLSQP fails on redundant equalities
-            _, upper, order = qr((rows[kept] / norms[kept, None]).T.cpu().numpy(), pivoting=True)
-            kept = kept[order[: int((np.abs(np.diag(upper)) > 1e-10).sum())].tolist()]
-        if len(kept):
-            slope = -np.kron(np.eye(len(space.points)), (rows / norms[:, None])[kept].cpu().numpy())
-            spare = space.flat(((right - space.points @ matrix.T) / norms)[:, kept])
-            constraints.append(
-                {
-                    "type": kind,
-                    "fun": lambda unit, s=slope, b=spare: b + s @ (unit - space.start),
-                    "jac": lambda unit, s=slope: s,
-                }
-            )
-    return constraints
+    def slopes(points: Tensor) -> Tensor:
+        return matrix[:, space.free] * (space.rates(points) * space.moving)[:, None]
+
+    rows = slopes(space.points)
+    norms = rows.norm(dim=-1)
+    kept = (norms > 0).cpu().numpy()
+    norms = norms.where(norms > 0, 1.0)[..., None]
+    if kind == "eq" and len(right) > 1:  # SLSQP fails on redundant equalities
+        for own, block in zip(kept, (rows / norms).cpu().numpy(), strict=True):
+            _, upper, order = qr(block.T, pivoting=True)
+            own[order[int((np.abs(np.diag(upper)) > 1e-10).sum()) :]] = False
+    if not kept.any():
+        return []
+
+    def spare(unit: Array) -> Any:
+        return space.flat((right - space.decode(unit) @ matrix.T) / norms[..., 0])[kept.ravel()]
+
+    def jacobian(unit: Array) -> Any:
+        return -space.jacobian(slopes(space.decode(unit)) / norms)[kept.ravel()]
+
+    if space.box.log:
+        return [{"type": kind, "fun": spare, "jac": jacobian}]
+    first, slope = spare(space.start), jacobian(space.start)
+    return [
+        {"type": kind, "fun": lambda u: first + slope @ (u - space.start), "jac": lambda u: slope}
+    ]
 
 
 def _nonlinear_constraint(space: _Coordinates) -> dict[str, Any]:
-    from scipy.linalg import block_diag
-
     def slopes(unit: Array) -> Tensor:
         with torch.enable_grad():
             points = space.decode(unit).requires_grad_()
@@ -147,7 +184,7 @@ def _nonlinear_constraint(space: _Coordinates) -> dict[str, Any]:
         return -space.flat(values.nan_to_num(1e6)) - _MARGIN
 
     def jacobian(unit: Array) -> Any:
-        return -block_diag(*(slopes(unit) / scale[:, None]).cpu().numpy())
+        return -space.jacobian(slopes(unit) / scale[:, None])
 
     return {"type": "ineq", "fun": spare, "jac": jacobian}
 
@@ -161,11 +198,12 @@ def _spacing_constraint(space: _Coordinates, fixed: Tensor, spacing: float) -> d
         return (points[first] - points[second]) / spacing
 
     def jacobian(unit: Array) -> Array:
-        slopes = 2 * gaps(unit)[:, space.free] * space.span / spacing
+        slopes = 2 * gaps(unit)[:, space.free] / spacing
         dense = slopes.new_zeros(len(first), count + len(fixed), len(space.span))
         pairs = torch.arange(len(first), device=first.device)
         dense[pairs, first], dense[pairs, second] = slopes, -slopes
-        return space.flat(dense[:, :count]).reshape(len(first), -1)
+        moving = dense[:, :count] * space.rates(space.decode(unit))
+        return space.flat(moving).reshape(len(first), -1)[:, space.entries]
 
     def spare(unit: Array) -> Array:
         return space.flat(gaps(unit).square().sum(-1)) - 1 - _MARGIN
@@ -174,18 +212,25 @@ def _spacing_constraint(space: _Coordinates, fixed: Tensor, spacing: float) -> d
 
 
 def _box_constraints(space: _Coordinates) -> list[dict[str, Any]]:
-    nonlinear = [] if space.box.constraint is None else [_nonlinear_constraint(space)]
-    return _linear_constraints(space) + nonlinear
+    box = space.box
+    nonlinear = [] if box.constraint is None else [_nonlinear_constraint(space)]
+    equalities = _linear_constraint(space, "eq", *box.equalities)
+    return equalities + _linear_constraint(space, "ineq", *box.inequalities) + nonlinear
 
 
 def nearest_feasible(box: Box, point: Tensor) -> Tensor:
     """A feasible point near `point`, shape (1, d); shape (0, d) if none was found."""
-    space = _Coordinates(box, point[None])
+    found = point[None]
+    if box._steps:
+        loose = nearest_feasible(box._without_steps(box._steps), point)
+        found = rounded(box, loose, repaired(box, loose)) if len(loose) else found
+    if box._free.any() and not (box._steps and box.contains(found)):
+        space, target = _Coordinates(box, found), box._on_scale(point)
 
-    def distance(points: Tensor) -> Tensor:
-        return ((points - point)[:, space.free] / space.span).square().sum()
+        def distance(points: Tensor) -> Tensor:
+            return ((box._on_scale(points) - target)[:, space.free] / space.span).square().sum()
 
-    found = _minimise(distance, space, _box_constraints(space), 50, 1e-10, Clock())
+        found = _minimise(distance, space, _box_constraints(space), 50, 1e-10, Clock())
     return found[box.contains(found)]
 
 
@@ -201,14 +246,45 @@ def ascend(
     tolerance: float,
 ) -> Tensor:
     """Move feasible `points` uphill. The result is feasible, and never worse."""
-    if not box._free.any():
-        return points
-    if not math.isfinite(value := objective(points).item()):
+    slope = torch.zeros_like(points)
+    if box._steps or box.at_most:
+        with torch.enable_grad():
+            slope = _gradient(objective(at := points.clone().requires_grad_()), at)
+
+    def climb(region: Box, start: Tensor, gap: float) -> Tensor:
+        return _climb(objective, region, start, slope, given, gap, clock, steps, tolerance)
+
+    # Steps slide only where a gradient shows that the objective is defined between them.
+    felt = slope.any(0) | (box._half_spaces()[0].any(0) & slope.any())
+    if sliding := {column: step for column, step in box.steps.items() if felt[column]}:
+        # Rounding can bring two points a step nearer along each column.
+        wider = spacing and spacing + math.hypot(*sliding.values())
+        moved = rounded(box, climb(box._without_steps(sliding), points, wider), points)
+        if well_spaced(Limits(spacing=spacing), moved, given):
+            moved = climb(box, moved, spacing)
+            if objective(moved) > objective(points):
+                return moved
+    return climb(box, points, spacing)
+
+
+def _climb(
+    objective: Objective,
+    box: Box,
+    points: Tensor,
+    priority: Tensor,
+    given: Tensor,
+    spacing: float,
+    clock: Clock,
+    steps: int,
+    tolerance: float,
+) -> Tensor:
+    """Along the continuous columns alone."""
+    if not box._free.any() or not math.isfinite(value := objective(points).item()):
         return points
     # The optimisers' tolerances are absolute for small values.
     scale = min(1.0, abs(value)) or 1.0
     if not (box._constrained or spacing):
-        space = _Coordinates(box, points)
+        space = _Coordinates(box, points, priority)
         moved = _minimise(lambda x: -objective(x) / scale, space, None, steps, tolerance, clock)
         return moved if objective(moved).item() > value else points
 
@@ -216,7 +292,7 @@ def ascend(
     groups = torch.arange(len(points), device=points.device).split(at_once)
     for _ in range(1 if len(groups) == 1 else 3):
         for group in groups:
-            space = _Coordinates(box, points[group])
+            space = _Coordinates(box, points[group], priority[group])
             constraints = _box_constraints(space)
             others = torch.cat([points[: group[0]], points[group[-1] + 1 :], given])
             if spacing and len(group) + len(others) > 1:

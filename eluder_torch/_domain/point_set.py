@@ -65,14 +65,23 @@ class PointSet(nn.Module):
         return f"shape={tuple(self.points.shape)}, bounded={self.lower is not None}"
 
 
+def require_bounds_only(box: Box) -> None:
+    if not isinstance(box, Box):
+        raise TypeError(f"box is {box!r}. Pass an et.Box.")
+    if box._constrained or box._discrete:
+        raise ValueError(
+            f"box is {box}, but gradient steps keep to plain bounds only. Use maximize_gain for "
+            "constraints, levels, steps and at_most."
+        )
+
+
 def _inner_bounds(box: Box, points: Tensor) -> tuple[Tensor, Tensor]:
     """The box's bounds in the points' dtype, rounded inwards."""
-    if not isinstance(box, Box):
-        raise TypeError(f"box is {box!r}. Pass an et.Box, or None.")
-    if box._constrained or box.levels:
+    require_bounds_only(box)
+    if box.log:
         raise ValueError(
-            f"box is {box}, but a PointSet keeps to plain bounds only. Use maximize_gain for "
-            "constraints and levels."
+            f"box is {box}, but your optimiser would step in the points' own units. Give the "
+            "PointSet logarithms and take their exp, or use DesignModule or maximize_gain."
         )
     box._require_columns(points, "points")
     lower, upper = box.lower.to(points, copy=True), box.upper.to(points, copy=True)

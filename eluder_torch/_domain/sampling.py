@@ -1,5 +1,6 @@
 """Feasible points of a box, with plenty on its boundary, where good designs put theirs."""
 
+import copy
 import math
 
 import numpy as np
@@ -8,37 +9,14 @@ from torch import Tensor
 
 from .ascent import nearest_feasible
 from .box import Box
+from .listing import empty_region
+from .listing import finite_points as finite_points
+from .listing import level_combinations as level_combinations
+from .moves import repaired, tied_levels, uniform
 from .rows import first_occurrences
 
-_MOST_FINITE = 200_000
 _VERTEX_SOLVES = 96
-
-
-def empty_region(reason: str) -> ValueError:
-    return ValueError(f"The box's region is empty: {reason}. Loosen a bound or a constraint.")
-
-
-def level_combinations(box: Box, most: int) -> Tensor | None:
-    """A point for each combination of levels, its other columns at their lower bounds."""
-    if math.prod(len(values) for values in box.levels.values()) > most:
-        return None
-    axes = [box.levels.get(column, box.lower[column, None]) for column in range(box.dim)]
-    points = box.lower.new_empty(1, 0)
-    for values in axes:
-        column = values.repeat(len(points))[:, None]
-        points = torch.cat([points.repeat_interleave(len(values), 0), column], 1)
-    return points
-
-
-def finite_points(box: Box) -> Tensor | None:
-    """Every point of a box that has no continuous column, unless there are too many."""
-    points = None if box._free.any() else level_combinations(box, _MOST_FINITE)
-    if points is None:
-        return None
-    points = points[box.contains(points)]
-    if len(points) == 0:
-        raise empty_region("no combination of its levels meets the constraints")
-    return points
+_MOST_NODES = 2000  # of a search among whole numbers of steps
 
 
 class Sampler:
@@ -49,7 +27,7 @@ class Sampler:
         linear = box._half_spaces()[0]
         self._linear = linear.any(0)  # the columns that enter a linear constraint
         # Levels that enter a linear constraint decide which polytope the other columns lie in.
-        self._tied = [column for column in box.levels if self._linear[column]]
+        self._tied = tied_levels(box)
         self._vertices = self._find_vertices() if len(linear) else []
         self._anchors = self._find_anchors()
 
@@ -59,7 +37,8 @@ class Sampler:
         for attempt in range(8):
             tried = self._propose(4 * count if attempt else count)
             if len(self._anchors) > 1:
-                tried = torch.cat([tried, self._mixtures(self._anchors, count // 4 + 1)])
+                mixed = self._repaired(self._mixtures(self._anchors, count // 4 + 1))
+                tried = torch.cat([tried, mixed])
             found.append(tried[box.contains(tried)])
             if sum(map(len, found)) >= count // 2:
                 break
@@ -75,18 +54,38 @@ class Sampler:
         """An optimiser reaches a curved boundary, and a region too small to hit by chance."""
         box = self._box
         found = [box.lower.new_empty(0, box.dim)]
-        if box.constraint is not None and box._free.any():
-            tried = self._shuffled(self._propose(256))
+        if self._vertices and (box._steps or box.at_most):
+            found.append(self._rare_points())
+        if box.constraint is not None and box._ranged.any():
+            tried = torch.cat([*found, self._shuffled(self._propose(256))])
             outside = tried[~box.contains(tried)][: 16 + 4 * box.dim]
             found += [nearest_feasible(box, point) for point in outside]
         return torch.cat(found)
+
+    def _rare_points(self) -> Tensor:
+        """Where rounding seldom meets the linear constraints, solve for whole steps."""
+        box = copy.copy(self._box)
+        box.constraint, found = None, self._propose(256)
+        if box.contains(found).sum() >= 32:
+            return found[:0]
+        solved = (
+            self._vertex(box.lower, box.upper, exact=True) for _ in range(_VERTEX_SOLVES // 3)
+        )
+        found = repaired(box, torch.stack([found[0], *(v for v in solved if v is not None)]))
+        return found[self._box.contains(found)]
+
+    def _repaired(self, points: Tensor) -> Tensor:
+        box = self._box
+        if not (box._steps or box.at_most or box.log or self._tied):
+            return points
+        priority, dither = uniform(points.expand(2, -1, -1), self._generator)
+        return repaired(box, points, priority, 0.998 * (dither - 0.5))
 
     def _shuffled(self, points: Tensor) -> Tensor:
         return points[torch.randperm(len(points), generator=self._generator).to(points.device)]
 
     def _uniform(self, *shape: int) -> Tensor:
-        values = torch.rand(shape, generator=self._generator, dtype=torch.float64)
-        return values.to(self._box.lower.device)
+        return uniform(self._box.lower[0].expand(shape), self._generator)
 
     def _propose(self, count: int) -> Tensor:
         box = self._box
@@ -95,7 +94,7 @@ class Sampler:
         # Stretched past the box and clamped, so that faces, edges and corners are all hit.
         stretch = 1.1 + (self._uniform(count, 1) ** 4) * box.dim**2 / 2
         spread = (unit.draw(count, dtype=torch.float64).to(box.lower.device) - 0.5) * stretch + 0.5
-        points = torch.lerp(box.lower, box.upper, spread.clamp(0, 1))
+        points = box._between(box.lower, box.upper, spread.clamp(0, 1))
         if self._vertices:
             share = math.ceil(count / len(self._vertices))
             mixed = torch.cat([self._mixtures(corners, share) for corners in self._vertices])
@@ -106,11 +105,11 @@ class Sampler:
             rows = slice(-count if column in self._tied else 0, None)
             picks = (self._uniform(len(points[rows])) * len(values)).long()
             points[rows, column] = values[picks]
-        return points.clamp(box.lower, box.upper)
+        return self._repaired(points.clamp(box.lower, box.upper))
 
     def _mixtures(self, corners: Tensor, count: int) -> Tensor:
         """Random convex combinations of a few vertices each."""
-        most = min(len(corners), int(self._box._free.sum()) + 1)
+        most = min(len(corners), int(self._box._ranged.sum()) + 1)
         used = (self._uniform(count, 1) ** 0.5 * most).long() + 1
         chosen = self._uniform(count, len(corners)).topk(most).indices
         weights = -self._uniform(count, most).clamp_min(1e-300).log()
@@ -135,19 +134,28 @@ class Sampler:
             group += [v for _ in range(solves) if (v := self._vertex(lower, upper)) is not None]
         return [torch.stack(group).unique(dim=0) for group in groups.values()]
 
-    def _vertex(self, lower: Tensor, upper: Tensor) -> Tensor | None:
-        """Minimise a random linear function; each tied level has a 0/1 variable of its own."""
+    def _vertex(self, lower: Tensor, upper: Tensor, *, exact: bool = False) -> Tensor | None:
+        """Minimise a random linear function; each tied level has a 0/1 variable of its own.
+
+        If `exact`, steps are whole, and each column of `at_most` has a 0/1 variable too.
+        """
         from scipy.optimize import Bounds, LinearConstraint, milp
 
         box = self._box
-        # x = origin + basis·u, with every u in [0, 1].
+        # x = origin + basis·u, with every u from 0 to `most`.
         origin, span = lower.clone(), upper - lower
         open_levels = [column for column in self._tied if span[column] > 0]
         origin[open_levels], span[open_levels] = 0.0, 0.0
         unit = torch.eye(box.dim).to(span)
         blocks = [unit[:, column, None] * box.levels[column] for column in open_levels]
-        basis = torch.cat([span.diag(), *blocks], 1)
-        owner = np.repeat(range(-1, len(blocks)), [box.dim, *(b.shape[1] for b in blocks)])
+        counted = list(box.at_most[0]) if exact and box.at_most else []
+        basis = torch.cat([span.diag(), *blocks, 0 * unit[:, counted]], 1)
+        widths = [box.dim, *(block.shape[1] for block in blocks), len(counted)]
+        owner = np.repeat(range(-1, len(blocks) + 1), widths)
+        most, whole = np.ones(len(owner)), owner >= 0
+        for column, step in box.steps.items() if exact else ():
+            basis[column, column], whole[column] = step, True
+            most[column] = round(span[column].item() / step)
 
         constraints = [LinearConstraint(1.0 * (owner == i), 1, 1) for i in range(len(blocks))]
         for (matrix, right), equal in ((box.equalities, True), (box.inequalities, False)):
@@ -156,9 +164,29 @@ class Sampler:
                 rows = (matrix @ basis / scale[:, None]).cpu().numpy()
                 limit = ((right - matrix @ origin) / scale).cpu().numpy()
                 constraints.append(LinearConstraint(rows, limit if equal else -np.inf, limit))
+        if counted and box.at_most:
+            reach = (upper - box._unused)[counted].clamp_min(1e-300)
+            rows = (basis[counted] / reach[:, None]).cpu().numpy()
+            rows[:, -len(counted) :] = -np.eye(len(counted))
+            limit = ((box._unused - origin)[counted] / reach).cpu().numpy()
+            constraints.append(LinearConstraint(rows, -np.inf, limit))
+            constraints.append(LinearConstraint(1.0 * (owner == len(blocks)), 0, box.at_most[1]))
         costs = (self._uniform(len(owner)).cpu().numpy() - 0.5) * np.where(owner < 0, 1, 100)
-        found = milp(costs, constraints=constraints, bounds=Bounds(0, 1), integrality=owner >= 0)
+        found = milp(
+            costs / most.clip(1),
+            constraints=constraints,
+            bounds=Bounds(0, most),
+            integrality=whole,
+            options={"node_limit": _MOST_NODES, "mip_rel_gap": 0.5} if exact else {},
+        )
+        if exact and found.status == 2:
+            raise empty_region("no point meets its steps, at_most and linear constraints together")
         if found.x is None:
             return None
-        solution = np.where(owner >= 0, found.x.round(), found.x)
-        return (origin + basis @ torch.from_numpy(solution).to(basis)).clamp(lower, upper)
+        solution = np.where(whole, found.x.round(), found.x)
+        vertex = (origin + basis @ torch.from_numpy(solution).to(basis)).clamp(lower, upper)
+        unused = [
+            c for c, on in zip(counted, solution[owner == len(blocks)], strict=True) if not on
+        ]
+        vertex[unused] = lower[unused]
+        return vertex

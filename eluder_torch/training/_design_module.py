@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .._domain.box import Box
-from .._domain.point_set import PointSet
+from .._domain.point_set import PointSet, require_bounds_only
 from .._gain.functional import information_gain
 from .._io.states import require_stamp, stamped
 from .._util.checks import TensorLike, as_count, as_number, as_points_like
@@ -21,12 +21,12 @@ class DesignModule(SteppedModule):
     This is a local search. `et.maximize_gain` searches harder, takes constraints, and certifies.
 
     Args:
-        box: An `et.Box` of d columns, without constraints or levels.
+        box: An `et.Box` of d columns, with bounds and `log` alone.
         size: How many points.
         kernel: A GPyTorch kernel, which is not trained. None is the inner product of the rows.
         noise: The noise variance.
         given: Points that are already observed, shape (m, d).
-        learning_rate: Adam's, as a share of the box's sides.
+        learning_rate: Adam's, as a share of the box's sides, each on its own scale.
         seed: Seeds the starting points.
 
     Attributes:
@@ -54,11 +54,9 @@ class DesignModule(SteppedModule):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        if not isinstance(box, Box):
-            raise TypeError(f"box is {box!r}. Pass an et.Box.")
+        require_bounds_only(box)
         shape = as_count(size, "size", least=1), box.dim
         start = torch.rand(shape, generator=make_generator(seed), dtype=torch.float64)
-        PointSet(start, box)  # refuses constraints and levels
         as_scalar_covariance(kernel, start)
         self._unit = PointSet(start, Box([0.0] * box.dim, [1.0] * box.dim), seed=seed)
         self._box, self._rate = box, as_number(learning_rate, "learning_rate")
@@ -78,7 +76,7 @@ class DesignModule(SteppedModule):
         """
         unit = self._unit().double()
         lower, upper = self._box.lower.to(unit), self._box.upper.to(unit)
-        return torch.lerp(lower, upper, unit)
+        return self._box._between(lower, upper, unit)
 
     @property
     def points(self) -> Tensor:

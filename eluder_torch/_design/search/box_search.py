@@ -9,6 +9,8 @@ from torch import Tensor
 from ..._domain.ascent import ascend
 from ..._domain.box import Box
 from ..._domain.limits import Limits
+from ..._domain.listing import finite_points
+from ..._domain.moves import neighbours, slid
 from ..._domain.rows import first_occurrences
 from ..._domain.sampling import Sampler
 from ..._domain.tracker import Tracker, well_spaced
@@ -26,6 +28,7 @@ from .greedy import in_greedy_order, run_greedy
 _START_EFFORT = 1e11  # operations that the default restarts may take together
 _MOST_RESTARTS = 7
 _MOST_NUDGINGS = 60
+_MOST_GRID, _MOST_GRID_ENTRIES = 2**21, 2**26  # of a grid that is listed for one greedy start
 _NUDGES = 12  # of each point, at each distance
 _SMALL_DESIGN = 32  # up to this size, a step on a batch of designs costs about what one does
 
@@ -119,12 +122,27 @@ class BoxSearch:
                 f"size is {self._size}, but with {rule} the search placed at most {most_placed} "
                 "points in the box. Lower size, or ease that limit."
             )
-        return self._polish(best)
+        best = self._polish(best)
+        listed = self._greedy_on_the_grid()
+        return self._polish(listed) if listed is not None and listed.gain > best.gain else best
+
+    def _greedy_on_the_grid(self) -> _Found | None:
+        """A grid too large for exchanges may still be small enough for one pass of greedy."""
+        box, size, criterion = self._box, self._size, self._criterion
+        if not criterion.submodular or self._clock.expired():
+            return None
+        each = criterion.entries(box.lower[None][:0], size)
+        most = min(_MOST_GRID, _MOST_GRID_ENTRIES // (each.factor + each.derived + box.dim))
+        if (points := finite_points(box, most)) is None:
+            return None
+        pool = self._pool(self._allowed(points) if self._limits.spacing else points)
+        points = pool.points[run_greedy(pool, size, self._limits, self._clock).picks]
+        return _Found(points, self._gain(points).item()) if len(points) == size else None
 
     @property
     def _plain(self) -> bool:
         """Whether ascent alone can do the work."""
-        limited = self._box._constrained or self._box.levels or self._limits.spacing
+        limited = self._box._constrained or self._box._discrete or self._limits.spacing
         return self._criterion.incremental and not limited
 
     def _default_restarts(self) -> int:
@@ -172,28 +190,34 @@ class BoxSearch:
             steps=steps,
             tolerance=tolerance,
         )
+        if not self._limits.repeats:  # rounding to steps can merge points
+            moved = moved.where(first_occurrences(moved)[:, None], points)
+            moved = moved if first_occurrences(moved).all() else points
         options = designs(torch.cat([points, moved]))
         gain, best = self._gain(options).max(0)
         return _Found(options[best], gain.item())
 
     def _separated(self, points: Tensor) -> Tensor:
-        """Nudge repeats apart: equal points get equal gradients, so they would never part."""
-        repeats = ~first_occurrences(points)
+        """Nudge repeats apart: equal points get equal gradients, and one on a given point none."""
+        box, given = self._box, self._criterion.given.points
+        repeats = ~first_occurrences(torch.cat([given, points]))[len(given) :]
         if not repeats.any():
             return points
         towards = self._sampler.draw(2 * len(points))
         towards = towards[torch.arange(len(points)) % len(towards)]
-        nudged = torch.where(self._box._free, torch.lerp(points, towards, 1e-3), points)
-        return torch.where((repeats & self._box.contains(nudged))[:, None], nudged, points)
+        nudged = slid(box, points, box._between(points, towards, 1e-3))
+        return torch.where((repeats & box.contains(nudged))[:, None], nudged, points)
 
     def _polish(self, best: _Found) -> _Found:
         """Alternate ascent with swaps, which can change a level or jump across the box."""
         tolerance = 1e-11 if self._size < 25 else 1e-7
         best = self._ascend(best.points, 1000, tolerance)
-        for _ in range((0 if self._companions() else 1) if self._plain else 6):
+        for _ in range(self._most_rounds()):
             if self._clock.expired():
                 break
-            rivals = [self._other_levels(best.points), self._sample(1024 if self._plain else 4096)]
+            jumps = self._allowed(neighbours(self._box, best.points, 4096, self._generator))
+            sample = self._sample(1024 if self._plain else 4096)
+            rivals = [self._other_levels(best.points), jumps, sample]
             pool = self._pool_after(best.points, torch.cat(rivals))
             swapped = self._swap(
                 pool, Draft(list(range(self._size)), best.gain), 2e8 if self._plain else 4e9
@@ -203,6 +227,11 @@ class BoxSearch:
             found = self._ascend(pool.points[swapped.picks], 1000, tolerance)
             best = found if found.gain > best.gain else best
         return best if self._criterion.incremental else self._refine(best)
+
+    def _most_rounds(self) -> int:
+        if self._plain:
+            return 0 if self._companions() else 1
+        return 6 if self._box._free.any() else 24  # on a grid, swaps do most of the work
 
     def _other_levels(self, points: Tensor) -> Tensor:
         variants = [points[:0]]
@@ -214,14 +243,16 @@ class BoxSearch:
     def _refine(self, best: _Found) -> _Found:
         """Swaps with ever nearer points, for a function that has kinks or no gradient."""
         box, share, own = self._box, 0.25, list(range(self._size))
-        for _ in range(_MOST_NUDGINGS if box._free.any() else 0):
+        for _ in range(_MOST_NUDGINGS if box._ranged.any() else 0):
             if self._clock.expired() or share < 1e-6:
                 break
             points = best.points.repeat(_NUDGES, 1)
             # Along differences of feasible points, which keep to the equalities.
             ends = self._sampler.draw(4 * len(points))
             first, second = ends[torch.arange(2 * len(points)) % len(ends)].chunk(2)
-            moved = (points + share * (first - second) * box._free).clamp(box.lower, box.upper)
+            shift = share * (box._on_scale(first) - box._on_scale(second))
+            moved = (points * shift.exp()).where(box._mask(box.log), points + shift)
+            moved = slid(box, points, moved)
             pool = self._pool_after(best.points, self._allowed(moved))
             swapped = self._swap(pool, Draft(own, best.gain), 0)
             share /= 2 if swapped.picks == own else 1.2

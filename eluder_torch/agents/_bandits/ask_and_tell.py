@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..._covariance.recognise import Kernel, require_kernel
 from ..._domain.box import Box
-from ..._domain.sampling import Sampler, finite_points
+from ..._domain.listing import MOST_LISTED, finite_points
+from ..._domain.sampling import Sampler
 from ..._io.states import stamped
 from ..._posterior.factor import Factor
 from ..._rollout.loop import LARGEST_REWARD
@@ -50,6 +51,7 @@ class Offer(NamedTuple):
 
 class AskAndTell(StoredAgent):
     _NAME: str  # part of the stored format
+    _MOST_STEPS = MOST_LISTED  # the largest stepped box that is listed as arms
 
     @detached
     def __init__(
@@ -67,7 +69,7 @@ class AskAndTell(StoredAgent):
         self._box, self._arms = None, None
         if isinstance(domain, Box):
             self._box, self._dtype = domain._tightened(), domain._dtype
-            self._arms, like = finite_points(self._box), domain.lower[None]
+            self._arms, like = self._listed(self._box), domain.lower[None]
         else:
             points = _as_arms(domain, "domain")
             self._dtype = result_dtype(points)
@@ -89,6 +91,13 @@ class AskAndTell(StoredAgent):
         pool = self._arms if self._arms is not None and self._pinned else self._pending
         self._evidence = Evidence(kernel, as_number(noise, "noise"), pool)
         self._fitted_at, self._width = 0, math.nan
+
+    def _listed(self, box: Box) -> Tensor | None:
+        if box.steps or box.at_most:
+            return finite_points(box, self._MOST_STEPS)
+        # Stored states count the arms, so this rule for levels is part of their format.
+        few = math.prod(map(len, box.levels.values())) <= 200_000
+        return finite_points(box) if few else None
 
     @abstractmethod
     def _choose(self, count: int, offer: Offer) -> Tensor:

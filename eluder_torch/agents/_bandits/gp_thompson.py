@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ..._covariance.recognise import Kernel
 from ..._domain.box import Box
+from ..._domain.moves import slid
 from ..._util.checks import TensorLike
-from .ask_and_tell import Offer
+from .ask_and_tell import Offer, with_context
 from .bandit import Bandit
 from .schedules import Schedule
 
@@ -47,6 +48,7 @@ class GPThompson(Bandit):
     """
 
     _NAME = "GP Thompson sampling"
+    _MOST_STEPS = 2048  # a joint draw is cubic in the arms
 
     def __init__(
         self,
@@ -101,8 +103,8 @@ class GPThompson(Bandit):
             best = rows[self._mean(self._evidence.factor(), rows).argmax()]
             others = rows[torch.from_numpy(self._rng.integers(len(rows), size=_NEAR_BEST))]
             shares = torch.from_numpy(self._rng.uniform(math.log(0.005), 0, (_NEAR_BEST, 1))).exp()
-            near = torch.lerp(best, others, shares.to(rows))
-            near[:, list(box.levels)] = best[list(box.levels)]
-            rows = torch.cat([rows, near[box.contains(near[:, : box.dim])]])
+            start, ends = best[: box.dim].expand(_NEAR_BEST, -1), others[:, : box.dim]
+            near = slid(box, start, box._between(start, ends, shares.to(rows)))
+            rows = torch.cat([rows, with_context(near[box.contains(near)], context)])
         rows[:, : box.dim] = rows[:, : box.dim].to(self._dtype)
         return rows

@@ -83,7 +83,10 @@ def check_destination(
 
 def deliver(report: Report, options: Namespace) -> None:
     """Print first, so that a full disk does not cost the user the result."""
-    files = {**report.files, "summary.json": lambda path: path.write_text(report.json() + "\n")}
+    files = {
+        **report.files,
+        "summary.json": lambda path: path.write_text(report.json() + "\n", "utf-8"),
+    }
     try:
         print(report.json() if options.json else report.summary(), flush=True)
     finally:

@@ -80,8 +80,8 @@ def _add(report: Report, section: str, label: str, result: Any) -> None:
     report.data[section][label.replace(" ", "_")] = data
 
 
-def _points(name: Any, folder: Path) -> torch.Tensor:
-    """A table beside the problem file, or a built-in data set."""
+def _points(name: Any, folder: Path, results: dict[str, Any]) -> torch.Tensor:
+    """A table beside the problem file, or a built-in data set. `results` says what was used."""
     path = folder / str(name)
     options = build_parser().parse_args(
         ["measure", "--epsilon", "1", "--", str(path if path.exists() else name)]
@@ -89,6 +89,8 @@ def _points(name: Any, folder: Path) -> torch.Tensor:
     source = load_source(options, [], [])
     if source.box is not None:
         raise ValueError(f"{name} describes factors, but a table of points is needed here.")
+    source.describe(used := Report())
+    results["points"] = "; ".join(f"{label.lower()}: {text}" for label, text in used.lines)
     return source.points
 
 
@@ -106,7 +108,8 @@ def _family(
     unused |= dict.fromkeys(("radius", "norm"), name == "finite")
     for key in (key for key, idle in unused.items() if idle and key in given):
         raise ValueError(f"{where}.{key} has no meaning for this class and its inputs. Drop it.")
-    domain: Any = _points(given["points"], folder) if "points" in given else None
+    results: dict[str, Any] = {}
+    domain: Any = _points(given["points"], folder, results) if "points" in given else None
     if name == "finite":
         kind: Any = table_class(domain, outputs)
         domain = None
@@ -117,7 +120,7 @@ def _family(
         kind = matrix_class(name, section.number("radius", 1.0), outputs, norm, link, longest)
 
     closed = theory.eluder_bound(kind, domain, epsilon=1 / steps, as_printed=as_printed)
-    results: dict[str, Any] = {"eluder dimension": closed}
+    results["eluder dimension"] = closed
     dimension: Any = None
     if given.get("dimension") == "measure":
         if "points" not in given:
@@ -176,9 +179,10 @@ def _lqr(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
 
 def _gp_ucb(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
     section = _Section(value, "gp_ucb", ("arms", "kernel", "noise", "steps", "delta"))
-    arms = _points(section.fields["arms"], folder)
+    results: dict[str, Any] = {}
+    arms = _points(section.fields["arms"], folder, results)
     kernel = build_kernel(section.fields["kernel"], "gp_ucb.kernel")
-    regret = theory.gp_ucb_regret_bound(
+    results["regret"] = theory.gp_ucb_regret_bound(
         arms,
         kernel=kernel,
         noise=section.number("noise"),
@@ -186,8 +190,8 @@ def _gp_ucb(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:
         delta=section.number("delta"),
     )
     if isinstance(kernel, kernels.RBF | kernels.Matern | kernels.Linear):
-        return {"regret": regret, "gain rate": theory.gain_rate(kernel, dim=arms.shape[1])}
-    return {"regret": regret}
+        results["gain rate"] = theory.gain_rate(kernel, dim=arms.shape[1])
+    return results
 
 
 def _eigendecay(value: Any, folder: Path, as_printed: bool) -> dict[str, Any]:

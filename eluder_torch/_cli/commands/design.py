@@ -108,7 +108,7 @@ def _fields(design: Design, source: Source) -> dict[str, Any]:
     indices = None if design.indices is None else design.indices.tolist()
     numbers = source.table.row_numbers if source.table is not None else []
     return {
-        "indices": indices,
+        "indices": source.file_indices(design.indices),
         "rows": None if indices is None else [numbers[index] for index in indices],
         "points": source.decode(design.points),
         **{name: getattr(design, name) for name in _SCALARS.split()},

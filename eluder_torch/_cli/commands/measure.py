@@ -63,7 +63,7 @@ def run(options: Namespace) -> None:
     domain = None if options.function_class == "finite" else source.domain
     bracketing = {**running, "memory_limit": options.memory_limit}
     found = eluder_dimension(kind, domain, epsilon=options.epsilon, **bracketing)
-    _describe_dimension(report, found)
+    _describe_dimension(report, found, source)
     if model is not None:
         noise = model.noise or width_unit(options.epsilon, options.radius)
         _describe_gain(report, source, model.kernel, noise, options.kernel == "linear")
@@ -128,7 +128,7 @@ def _theorems(found: EluderDimension) -> dict[str, Any]:
     return {"theorem_lower": found.theorem_lower, "theorem_upper": found.theorem_upper}
 
 
-def _describe_dimension(report: Report, found: EluderDimension) -> None:
+def _describe_dimension(report: Report, found: EluderDimension, source: Source) -> None:
     if not found.verify():
         raise RuntimeError("The sequence failed its recheck. This is a bug: please report it.")
     radius = getattr(found.function_class, "radius", None)
@@ -156,7 +156,7 @@ def _describe_dimension(report: Report, found: EluderDimension) -> None:
         "certificate": found.certificate,
         "capped_by_pool": found.capped_by_pool,
         **_theorems(found),
-        "indices": None if found.indices is None else found.indices.tolist(),
+        "indices": source.file_indices(found.indices),
         **({"points": found.points.tolist()} if found.indices is None else {}),
     }
 

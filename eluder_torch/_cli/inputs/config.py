@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 from jsonargparse import get_loader
+from jsonargparse.typing import Path as ConfigPath
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -57,10 +58,10 @@ class Config:
 
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
         """Each override is written as --name=value."""
-        load_document(read_text(path)[0], str(path), [], ["seed", *SECTIONS, "trainer"])
+        document = read_text(path)[0]
+        load_document(document, str(path), [], ["seed", *SECTIONS, "trainer"])
         native = [o for o in overrides if not o.startswith(tuple(f"--{s}." for s in SECTIONS))]
         parser = self._parser = LightningArgumentParser(exit_on_error=False)
-        parser.add_argument("--config", action="config")
         parser.add_argument("--format_version", type=int, default=FORMAT_VERSION)
         parser.add_argument("--seed", type=int, default=0)
         for name in SECTIONS:
@@ -68,7 +69,10 @@ class Config:
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in _TRAINER_DEFAULTS.items()})
         try:
-            self.values = parser.parse_args(["--config", str(path), *native])
+            # Given a path, the parser would decode the file by the locale.
+            with ConfigPath(path).relative_path_context():
+                stored = parser.parse_string(document)
+            self.values = parser.parse_args(native, stored)
         except argparse.ArgumentError as error:
             fault = " ".join(str(error).split())
             raise ValueError(f"In {path} or its overrides: {fault}") from None

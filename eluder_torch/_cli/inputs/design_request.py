@@ -14,7 +14,7 @@ from ..._io.tables.table import Table
 from ...kernels import KernelAndNoise
 from .model import Measured, choose_model
 from .selection import select_rows
-from .source import Source, load_source
+from .source import Source, load_source, shared_style
 
 _MOST_TARGETS = 300
 _DEFAULT_NOISE_SHARE = 0.01
@@ -68,7 +68,9 @@ def build_request(options: Namespace) -> Request:
             raise ValueError(f"{_flag(name)} needs a table, but {source.name} describes factors.")
     else:
         existing, forbidden, region = (
-            select_rows(getattr(options, name), _flag(name), table, source.columns)
+            select_rows(
+                getattr(options, name), _flag(name), table, source.columns, shared_style(options)
+            )
             for name in ("existing", "forbidden", "region")
         )
         closed = forbidden if options.replace else forbidden | existing

@@ -113,4 +113,6 @@ def _measurements(name: str, tables: list[Measured]) -> tuple[Tensor, Tensor, Te
 def describe_model(report: Report, kernel: Kernel, origin: str, noise: float | None) -> None:
     report.add("Kernel", f"{one_line(kernel)}; {origin}")
     report.data.update(kernel=describe(kernel), kernel_source=origin, noise=noise)
-    report.files["kernel.yaml"] = lambda path: path.write_text(kernels.to_yaml(kernel, noise=noise))
+    report.files["kernel.yaml"] = lambda path: path.write_text(
+        kernels.to_yaml(kernel, noise=noise), "utf-8"
+    )

@@ -37,13 +37,15 @@ def label_columns(rules: list[str], table: Table) -> set[int]:
     return {column for column, sign, _ in terms if sign not in _ORDERINGS}
 
 
-def select_rows(rules: list[str], flag: str, table: Table, coordinates: list[int]) -> Tensor:
+def select_rows(
+    rules: list[str], flag: str, table: Table, coordinates: list[int], style: ReadOptions
+) -> Tensor:
     """The rows that meet any of the rules."""
     chosen = np.zeros(len(table), dtype=bool)
     for rule in rules:
         rows = np.ones(len(table), dtype=bool)
         if rule.startswith("inside:"):
-            rows = _inside(Path(rule.removeprefix("inside:")), table, coordinates[:2])
+            rows = _inside(Path(rule.removeprefix("inside:")), style, table, coordinates[:2])
         for column, sign, value in _terms(rule, table):
             rows &= _compare(table, column, sign, value, f"{flag} {rule!r}")
         if not rows.any():
@@ -70,10 +72,11 @@ def _compare(table: Table, column: int, sign: str | None, value: str, where: str
     return ~equal if sign == "!=" else equal
 
 
-def _inside(path: Path, table: Table, columns: list[int]) -> Mask:
+def _inside(path: Path, style: ReadOptions, table: Table, columns: list[int]) -> Mask:
     from matplotlib.path import Path as Polygon
 
-    outline = read_table(path, ReadOptions())
+    outline = read_table(path, style)
+    table.notes += outline.notes
     if len(columns) < 2 or len(outline) < 3:
         raise ValueError(f"inside:{path} needs two coordinates and at least three corners.")
     named = outline.has_header and table.has_header

@@ -1,7 +1,7 @@
 """DATA as a domain: its coordinates, and other tables in the same coordinates."""
 
 from argparse import Namespace
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +12,7 @@ from ... import datasets
 from ..._domain.box import Box
 from ..._domain.sampling import Sampler
 from ..._io.tables.cells import Cell, key_of
+from ..._io.tables.coordinates import choose_coordinates
 from ..._io.tables.files import ReadOptions
 from ..._io.tables.table import Table, read_table, table_of_array
 from ..._util.seeds import make_generator
@@ -45,25 +46,43 @@ class Source:
 
     def read_other(self, path: Path, options: Namespace) -> tuple[Table, Tensor]:
         """Another table, and its rows in these coordinates."""
-        table = read_table(path, ReadOptions(None, None, options.decimal, options.encoding, None))
-        self.notes += table.notes
+        table = read_table(path, shared_style(options))
+        columns = self._matching_columns(table)
+        table = self.usable_rows(table, columns, options)
+        names = _brief([table.names[column] for column in columns])
+        self.notes += [*table.notes, f"{path}: {len(table):,} rows used, with the columns {names}"]
+        return table, self.encode(table, columns)
+
+    def _matching_columns(self, table: Table) -> list[int]:
         named = self.table is None or self.table.has_header
         if table.has_header and (named or all(map(table.has, self.names))):
-            return table, self.encode(table, [table.find(name) for name in self.names])
+            return [table.find(name) for name in self.names]
         if self.table is not None and len(table.names) == len(self.table.names):
-            return table, self.encode(table, self.columns)
+            return self.columns
         if len(table.names) != len(self.names):
             raise ValueError(
-                f"{path} has {len(table.names)} columns, and no names that match. Give it the "
-                f"{len(self.names)} columns {', '.join(self.names[:8])}."
+                f"{table.source} has {len(table.names)} columns, and no names that match. Give it "
+                f"the {len(self.names)} columns {', '.join(self.names[:8])}."
             )
-        return table, self.encode(table, list(range(len(self.names))))
+        return list(range(len(self.names)))
+
+    def usable_rows(self, table: Table, columns: list[int], options: Namespace) -> Table:
+        if not options.skip_incomplete:
+            return table
+        labelled = [columns[i] for i in self.categories]
+        return table.complete([column for column in columns if column not in labelled], labelled)
+
+    def file_indices(self, indices: Tensor | None) -> list[int] | None:
+        """Indices of points, as indices of the file's rows of data."""
+        return (
+            None if indices is None or self.table is None else self.table.indices(indices.tolist())
+        )
 
     def encode(self, table: Table, columns: list[int]) -> Tensor:
         parts = [
             self._codes(table, column, self.categories[i])
             if i in self.categories
-            else table.numbers(column)
+            else table.numbers(column, remedy=". --skip-incomplete leaves such rows out")
             for i, column in enumerate(columns)
         ]
         points = torch.from_numpy(np.column_stack(parts))
@@ -100,17 +119,28 @@ class Source:
         ]
 
     def describe(self, report: Report) -> None:
-        names = self.names
-        shown = ", ".join(names) if len(names) <= 10 else f"{names[0]} ... {names[-1]}"
         extent = f"{len(self.points):,} rows" if self.box is None else "a region of factors"
         scaled = f", {self.normalize} normalized" if self.normalize else ""
         report.add("Data", f"{self.name}: {extent}{scaled}")
-        report.add("Columns", f"{len(self.names)} used: {shown}")
+        report.add("Columns", f"{len(self.names)} used: {_brief(self.names)}")
         if self.ignored:
             report.add("Left out", ", ".join(self.ignored))
         notes = [*(self.table.notes if self.table is not None else []), *self.notes]
         report.lines += [("Note", note) for note in notes]
         report.data.update(data=self.name, columns=self.names, left_out=self.ignored, notes=notes)
+        if self.table is not None:
+            report.data.update(rows_used=len(self.table), rows_skipped=self.table.skipped)
+
+
+def _brief(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 10 else f"{names[0]} ... {names[-1]}"
+
+
+def shared_style(options: Namespace) -> ReadOptions:
+    """The flags that hold for every table of a run, and not for DATA alone."""
+    return ReadOptions(
+        decimal=options.decimal, encoding=options.encoding, hidden_rows=options.hidden_rows
+    )
 
 
 def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -> Source:
@@ -122,8 +152,8 @@ def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -
         return _from_factors(path, options)
     relief = None
     if path.is_file() or options.data not in _BUILT_IN:
-        style = options.sheet, options.delimiter, options.decimal, options.encoding, options.header
-        table = read_table(path, ReadOptions(*style))
+        style = {flag.name: getattr(options, flag.name) for flag in fields(ReadOptions)}
+        table = read_table(path, ReadOptions(**style))
     else:
         load, label = _BUILT_IN[options.data]
         data = load()
@@ -140,6 +170,7 @@ def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -
     categories: dict[int, list[str]] = {columns.index(column): [] for column in categorical}
     names = [table.names[column] for column in columns]
     source = Source(options.data, names, categories, table, columns, normalize=options.normalize)
+    source.table = table = source.usable_rows(table, columns, options)
     source.relief, source.ignored, source.points = relief, ignored, source.encode(table, columns)
     if {"lat", "latitude"} & set(map(key_of, names)):
         source.notes.append(
@@ -166,14 +197,12 @@ def _choose_columns(
     table: Table, options: Namespace, busy: set[int]
 ) -> tuple[list[int], list[int], list[str]]:
     """The coordinates, the categorical ones among them, and what was left out and why."""
-    categorical, ignored = _listed(table, options.categorical), []
-    columns = _listed(table, options.columns)
+    categorical, columns = _listed(table, options.categorical), _listed(table, options.columns)
+    ignored: list[str] = []
     if options.columns is None:
-        for column in (c for c in range(len(table.names)) if c not in busy or c in categorical):
-            if column in categorical or (reason := table.why_not_coordinate(column)) is None:
-                columns.append(column)
-            else:
-                ignored.append(f"{table.names[column]} ({reason})")
+        free = [c for c in range(len(table.names)) if c not in busy and c not in categorical]
+        columns, ignored = choose_coordinates(table, free)
+        columns = sorted(columns + categorical)
     columns += [column for column in categorical if column not in columns]
     if not columns:
         raise ValueError(

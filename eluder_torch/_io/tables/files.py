@@ -1,6 +1,5 @@
 """Get the raw cells out of a file. Nothing is unpickled, and sizes are checked first."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -12,9 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+import chardet
 import numpy as np
 
+from ..._util.errors import warn
 from .cells import Cell, is_stored_number, looks_numeric, text_of
 
 MOST_TEXT_BYTES = 50 * 10**6
@@ -22,13 +24,11 @@ MOST_WORKBOOK_BYTES = 200 * 10**6  # unzipped
 MOST_ARRAY_BYTES = 2 * 10**9
 _MOST_WORKBOOK_CELLS = 10**7
 _DELIMITERS = ("\t", ";", "|", " ", ",")  # the comma is last, since it may be a decimal mark
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Only one code page: a short table holds too few letters to tell code pages apart, and with more
+# to choose from, Western names such as "año" are taken for Cyrillic or Japanese.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_CODE_PAGE = "cp1252"
+_ACCENTED = re.compile(r"\w{0,20}[^\0-\x7f]\w{0,20}")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str | None = None
     header: int | None = None  # the row of names, from 1; 0 for none
+    last_row: int | None = None
+    hidden_rows: str | None = None  # "use" or "skip"
 
 
 @dataclass
@@ -49,6 +51,9 @@ class Grid:
     rows: list[tuple[int, list[Cell]]]
     delimiter: str | None
     notes: list[str] = field(default_factory=list)
+    header: int | None = None  # if the format fixes it
+    hidden_rows: set[int] = field(default_factory=set)  # by number
+    hidden_columns: set[int] = field(default_factory=set)  # by position from 0
 
 
 def _require_size(path: Path, size: int, most: int, remedy: str) -> None:
@@ -70,33 +75,42 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     with path.open("rb") as stream:
         data = stream.read(MOST_TEXT_BYTES + 1)  # a pipe has no size to check
     _require_size(path, len(data), MOST_TEXT_BYTES, "Save it as .npy, or use fewer rows.")
-    encoding = encoding or next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:2000].count(0) > len(data[:2000]) / 4:
-        encoding = "utf-16-le" if data[1:2000:2].count(0) > data[:2000:2].count(0) else "utf-16-be"
-    notes = []
+    codec = (
+        encoding
+        or chardet.detect(
+            data.rstrip(b"\x1a"),  # the mark with which DOS programs end a file
+            max_bytes=MOST_TEXT_BYTES,
+            include_encodings=(*_UNICODE, _CODE_PAGE),
+            compat_names=False,
+        )["encoding"]
+    )
+    if codec is None:
+        raise ValueError(
+            f"{path} is not a text table. Save it as CSV, TSV, .xlsx, .npy or .npz, or, if it is "
+            "text, name its --encoding."
+        )
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(codec).lstrip("\ufeff").rstrip("\x1a")
     except LookupError:
         raise ValueError(f"--encoding {encoding} is unknown. Try utf-8 or cp1252.") from None
     except UnicodeDecodeError as error:
-        if encoding is not None:
-            raise ValueError(
-                f"{path} is not {encoding} text at byte {error.start}. Name its --encoding."
-            ) from None
-        # The five bytes that Windows-1252 leaves out keep their Latin-1 meaning.
-        text = data.decode("latin-1").translate(
-            {b: bytes([b]).decode("cp1252", "ignore") or chr(b) for b in range(128, 160)}
-        )
-        notes.append(f"{path.name} is not UTF-8, so it was read as Windows-1252 (see --encoding)")
-    if len(re.findall("[\x01-\x08\x0e-\x19]", text[:4000])) > len(text[:4000]) / 50:
-        raise ValueError(f"{path} is not a text table. Save it as CSV, TSV, .xlsx, .npy or .npz.")
-    return text.lstrip("\ufeff").rstrip("\x1a"), notes
+        raise ValueError(
+            f"{path} is not {codec} text at byte {error.start}. Name its --encoding."
+        ) from None
+    if encoding or codec in _UNICODE or not (word := _ACCENTED.search(text)):
+        return text, []
+    doubt = (
+        f"{path.name} is not Unicode, and was read as Windows-1252, which gives {word[0]!r}. "
+        "If that is wrong, name its --encoding, such as cp1250 or cp1251"
+    )
+    warn(doubt + ".")
+    return text, [doubt]
 
 
 def _split(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[Cell]]]:
     lines: Iterator[str] = io.StringIO(text.replace("\0", ""), newline="")
-    if delimiter == " ":
-        lines = (line.strip().removeprefix("# ").replace("\t", " ") for line in lines)
+    if delimiter == " ":  # a comment's mark is no cell, so a no-break space ties it to the first
+        lines = (re.sub("^# +", "#\xa0", line.strip().replace("\t", " ")) for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     number = 0
     try:
@@ -126,28 +140,47 @@ def _sniff(text: str, path: Path) -> str:
         rows = (cells for _, cells in _split(text[:2_000_000], delimiter, path, strict=False))
         sample = [cells for cells in itertools.islice(rows, 200) if any(map(text_of, cells))]
         numeric = [cells for cells in sample if any(map(looks_numeric, cells))]
-        if not numeric:
-            continue
-        width, alike = Counter(map(len, numeric)).most_common(1)[0]
-        if width > 1 and alike >= len(numeric) / 2:
+        counted = numeric or sample * (delimiter != " ")  # a table may hold categories alone
+        width, alike = Counter(map(len, counted)).most_common(1)[0] if counted else (0, 0)
+        if width > 1 and alike >= len(counted) / 2:
             scores[delimiter] = sum(looks_numeric(cell) for cells in numeric for cell in cells)
-            only_numbers = all(looks_numeric(cell) for cells in numeric[-5:] for cell in cells)
-            if delimiter == " " and not only_numbers:
-                scores[delimiter] = 0  # spaces are common in text, so they are the last resort
+            only_numbers = all(looks_numeric(cell) for cells in counted[-5:] for cell in cells)
+            if delimiter == " " and not only_numbers:  # spaces are common in text: a last resort
+                scores[delimiter] = 0
     return max(scores, key=lambda delimiter: scores[delimiter], default=",")
+
+
+def _gslib(text: str) -> Grid | None:
+    """GSLIB and Geo-EAS: a title, the number of columns, one name a line, and then the rows."""
+    if not (start := re.match(r"[^\r\n]*\r?\n[ \t]*(\d{1,4})([ \t][^\r\n]*)?\r?\n", text)):
+        return None
+    count, lines = int(start[1]), text[start.end() :].splitlines()
+    names = [line.strip() for line in lines[:count]]
+    if count < 2 or not all(name and not looks_numeric(name.split()[0]) for name in names):
+        return None
+    rows: list[tuple[int, list[Cell]]] = list(enumerate(map(str.split, lines[count:]), count + 3))
+    first = next((cells for _, cells in rows if cells), [])
+    if len(first) != count or not any(map(looks_numeric, first)):
+        return None
+    return Grid([(count + 2, names), *rows], " ", ["the file was read as GSLIB"], count + 2)
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Grid:
     text, notes = read_text(path, options.encoding)
     delimiter = options.delimiter
+    if options.header is None and delimiter in (None, " ") and (grid := _gslib(text)):
+        grid.notes += notes
+        return grid
     if hint := re.match(r'"?sep=(.)"?[ ]*(?=[\r\n])', text):  # Excel's own way to say it
         text, delimiter = text[hint.end() :], delimiter or hint[1]
     delimiter = delimiter or _sniff(text, path)
     return Grid(list(_split(text, delimiter, path, strict=True)), delimiter, notes)
 
 
-def _choose(path: Path, kind: str, names: list[str], usable: list[str], wanted: str | None) -> str:
-    listed = ", ".join(map(repr, names))
+def _choose(
+    path: Path, kind: str, names: list[str], usable: list[str], wanted: str | None, aside: str = ""
+) -> str:
+    listed = ", ".join(map(repr, names)) + aside
     if wanted in names:
         return wanted
     if len(names) == 1 and wanted is None:
@@ -159,17 +192,31 @@ def _choose(path: Path, kind: str, names: list[str], usable: list[str], wanted: 
     return usable[0]
 
 
+def _sheet_grid(sheet: Any) -> Grid:
+    grid, cells = Grid([], None), 0
+    sheet.reset_dimensions()  # some programs write a wrong size
+    for number, row in enumerate(sheet.iter_rows(values_only=True), 1):
+        cells += len(row) + 1
+        if cells > _MOST_WORKBOOK_CELLS:
+            raise OverflowError(f"it has over {_MOST_WORKBOOK_CELLS:,} cells")
+        grid.rows.append((number, list(row)))
+    # openpyxl tells what is hidden only when it loads a workbook whole, with an object a cell.
+    with sheet._get_source() as xml:
+        number = 0
+        for _, element in ElementTree.iterparse(xml):
+            hidden = element.get("hidden") in ("1", "true")
+            if element.tag.endswith("}row"):
+                number = int(float(element.get("r", number + 1)))
+                grid.hidden_rows.update([number] * hidden)
+                element.clear()
+            elif element.tag.endswith("}col") and hidden:
+                first, last = (min(int(element.attrib[end]), 2**14) for end in ("min", "max"))
+                grid.hidden_columns.update(range(first - 1, last))
+    return grid
+
+
 def read_workbook(path: Path, options: ReadOptions) -> Grid:
     import openpyxl
-
-    def rows_of(sheet: Any) -> Iterator[tuple[Cell, ...]]:
-        sheet.reset_dimensions()  # some programs write a wrong size
-        cells = 0
-        for row in sheet.iter_rows(values_only=True):
-            cells += len(row) + 1
-            if cells > _MOST_WORKBOOK_CELLS:
-                raise OverflowError(f"it has over {_MOST_WORKBOOK_CELLS:,} cells")
-            yield row
 
     size = _unzipped_size(path) if zipfile.is_zipfile(path) else 0
     _require_size(path, size, MOST_WORKBOOK_BYTES, "Save it as .npy, or use fewer rows.")
@@ -177,17 +224,21 @@ def read_workbook(path: Path, options: ReadOptions) -> Grid:
         with path.open("rb") as stream, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and other things that we do not read
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            sheets = {sheet.title: list(rows_of(sheet)) for sheet in book.worksheets}
+            sheets = {sheet.title: _sheet_grid(sheet) for sheet in book.worksheets}
     except Exception as error:  # openpyxl lets the errors of its zip and XML readers through
         raise ValueError(f"{path} cannot be read as .xlsx ({error}). Save it again.") from error
+    hidden = [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"]
     usable = [
         name
-        for name, rows in sheets.items()
-        if sum(any(map(is_stored_number, row)) for row in rows[:200]) > 1
+        for name, grid in sheets.items()
+        if name not in hidden
+        and sum(any(map(is_stored_number, row)) for _, row in grid.rows[:200]) > 1
     ]
-    name = _choose(path, "sheet", list(sheets), usable, options.sheet)
-    notes = [f"read the sheet {name!r} of {path.name}"] if len(sheets) > 1 else []
-    return Grid([(number, list(row)) for number, row in enumerate(sheets[name], 1)], None, notes)
+    others = f" (hidden: {', '.join(map(repr, hidden))})" if hidden else ""
+    name = _choose(path, "sheet", list(sheets), usable, options.sheet, others)
+    if len(sheets) > 1:
+        sheets[name].notes.append(f"read the sheet {name!r} of {path.name}{others}")
+    return sheets[name]
 
 
 def read_array(path: Path, options: ReadOptions) -> np.ndarray[Any, Any]:

@@ -2,18 +2,17 @@
 
 import re
 from collections import Counter
+from itertools import groupby
 
 from .cells import Cell, is_missing, key_of, looks_decorated, looks_numeric, text_of
-from .files import Grid
+from .files import Grid, ReadOptions
+from .totals import has_total_label, is_subtotal, is_total
 
 Row = tuple[int, list[Cell]]
 
 _UNIT = re.compile(
     r"|[(\[].*[)\]]|-|%|[$€£]|°[cf]?|deg(rees?)?|units?|ppm|eur|usd|gbp|ft|in|min|h|s|days?"
     r"|(metre|meter)s?|[kcmµμn]?(m|g|l|pa|mol|s)[23²³]?(/[kcm]?(m|g|l|s|h)[23²³]?)?"
-)
-_SUMMARY = re.compile(
-    r"((grand|sub) ?)?(totals?|sum|mean|average|summe|gesamt|somme|totale|totaal|suma):?"
 )
 
 
@@ -31,6 +30,7 @@ def _width(cells: list[Cell]) -> int:
 
 def _numeric_columns(rows: list[Row]) -> list[int]:
     sample = [cells for _, cells in rows[:400] if any(map(looks_numeric, cells))]
+    sample = [cells for cells in sample if not _is_comment(cells)] or sample
     counts = Counter(i for cells in sample for i, cell in enumerate(cells) if looks_numeric(cell))
     return sorted(column for column, count in counts.items() if count >= len(sample) / 2)
 
@@ -39,15 +39,35 @@ def _at(cells: list[Cell], columns: list[int]) -> list[Cell]:
     return [cells[column] if column < len(cells) else None for column in columns]
 
 
+def spans(numbers: list[int]) -> str:
+    """Ascending row numbers in a few words, as in 'rows 3, 7-9'."""
+    runs = [list(run) for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    shown = [f"{run[0][1]}" + (f"-{run[-1][1]}" if len(run) > 1 else "") for run in runs[:8]]
+    return f"row{'s' * (len(numbers) > 1)} {', '.join(shown)}{', ...' * (len(runs) > 8)}"
+
+
 def find_layout(
-    grid: Grid, source: str, header: int | None
+    grid: Grid, source: str, options: ReadOptions
 ) -> tuple[list[str] | None, list[Row], list[str]]:
     """The header's names, the rows of data, and notes on what was skipped."""
     rows = [row for row in grid.rows if _filled(row[1])]
     rows = [row for row in rows if not text_of(row[1][0]).startswith("```")]
     if not rows:
         raise ValueError(f"{source} is empty. It needs one row for each point.")
-    numeric, notes = _numeric_columns(rows), list(grid.notes)
+    notes = list(grid.notes)
+
+    def skip(unwanted: list[Row], rows: list[Row], why: str) -> list[Row]:
+        numbers = {number for number, _ in unwanted}
+        if numbers:
+            notes.append(f"skipped {spans(sorted(numbers))} of {source}: {why}")
+        return [row for row in rows if row[0] not in numbers]
+
+    if options.last_row is not None:
+        if options.last_row < rows[0][0]:
+            raise ValueError(f"--last-row is {options.last_row}, but {source} starts below that.")
+        rows = skip([row for row in rows if row[0] > options.last_row], rows, "below --last-row")
+    numeric = _numeric_columns(rows)
+    header = grid.header if options.header is None else options.header
     if header is None:
         header = _find_header(rows, numeric, source, grid.delimiter)
     names = None
@@ -59,19 +79,31 @@ def find_layout(
         names[0] = names[0].removeprefix("# ")
 
     data = [row for row in rows if row[0] > header]
+    comments = [row for row in data if _is_comment(row[1])]
+    if len(comments) < len(data):  # else they are labels, such as "# 1"
+        data = skip(comments, data, "comments")
     if names is None:
         while len(data) > 1 and _is_remark(data[0], data[1], numeric, grid.delimiter):
             data = data[1:]
     elif len(data) > 1 and _is_units(data[0][1], numeric):
-        notes.append(f"row {data[0][0]} of {source} holds units, and was skipped")
-        data = data[1:]
+        data = skip(data[:1], data, "units")
     if above := sum(number < (header or data[0][0]) for number, _ in rows):
         notes.append(f"{above} row(s) above the table in {source} were skipped")
-    while len(data) > 1 and (
-        _is_summary(data[-1][1]) or _is_remark(data[-1], data[-2], numeric, grid.delimiter)
-    ):
-        notes.append(f"row {data[-1][0]} of {source} is a total or a remark, and was skipped")
-        data = data[:-1]
+    data = skip([row for row in data if is_subtotal(row[1])], data, "subtotals")
+    while len(data) > 1 and numeric and options.last_row is None:
+        if _is_remark(data[-1], data[-2], numeric, grid.delimiter):
+            data = skip(data[-1:], data, "a remark")
+        elif total := is_total([cells for _, cells in data], numeric):
+            data = skip(data[-1:], data, "a total or mean of the rows above")
+        elif total is None:
+            raise ValueError(
+                f"{source}, row {data[-1][0]} could be a point, or sum up the rows above it. Pass "
+                f"--last-row {data[-1][0]} to use it, or --last-row {data[-2][0]} to leave it out."
+            )
+        else:
+            if has_total_label(data[-1][1]):
+                notes.append(f"used row {data[-1][0]} of {source}, which is no total by its values")
+            break
     if not data:
         raise ValueError(f"{source} has a header but no rows of data. Add one row for each point.")
     return names, _squared(data, names, source), notes
@@ -98,6 +130,11 @@ def _find_header(rows: list[Row], numeric: list[int], source: str, delimiter: st
         return all(words) and not _is_units(cells, numeric, strictly=True)
 
     above = [row for row in rows[:first] if names_columns(row[1])]
+    # A comment is the header only for want of a plain row of the right width.
+    fitting = [row for row in above if _width(row[1]) == _width(rows[min(first, len(rows) - 1)][1])]
+    if fitting:
+        plain = any(not _is_comment(cells) for _, cells in fitting)
+        above = [row for row in above if not _is_comment(row[1]) or (row in fitting and not plain)]
     if not above:
         if first and delimiter == "," and numeric == [0, 1] and len(rows[first - 1][1]) == 1:
             _require_not_split(rows[first : first + 200], source)
@@ -141,16 +178,19 @@ def _is_units(cells: list[Cell], numeric: list[int], *, strictly: bool = False) 
     return any(text not in ("", "-") for text in chosen) and all(map(_UNIT.fullmatch, chosen))
 
 
-def _is_summary(cells: list[Cell]) -> bool:
-    label = next((key_of(cell) for cell in cells if text_of(cell) and not looks_numeric(cell)), "")
-    return _SUMMARY.fullmatch(label) is not None
+def _is_comment(cells: list[Cell]) -> bool:
+    """Unlike labels such as #12, and a spreadsheet's errors such as #DIV/0!."""
+    first = text_of(cells[0])
+    if not first.startswith("#") or is_missing(first) or re.fullmatch(r"#[A-Z/0]+[!?]", first):
+        return False
+    if first == "#":  # with more cells it heads a column of row numbers
+        return _filled(cells) == 1
+    return first[1] in " #" or not any(map(looks_numeric, cells))
 
 
 def _is_remark(row: Row, neighbour: Row, numeric: list[int], delimiter: str | None) -> bool:
     """Words beside the table, as opposed to a row of it whose numbers are missing."""
     (number, cells), (next_number, next_cells) = row, neighbour
-    if text_of(cells[0]).startswith("#") and not is_missing(cells[0]) and len(cells) == 1:
-        return not text_of(cells[0]).endswith("!")  # unlike #DIV/0!
     if any(looks_numeric(c) or looks_decorated(c) for c in cells) or _filled(cells) > 2:
         return False
     if all(map(is_missing, cells)) or not numeric:

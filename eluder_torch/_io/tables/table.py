@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from bisect import bisect
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,15 @@ from .cells import (
     is_missing,
     is_stored_number,
     key_of,
-    looks_decorated,
     looks_numeric,
     parse_number,
     text_of,
 )
 from .files import Grid, ReadOptions, read_array, read_delimited, read_workbook
-from .layout import find_layout
+from .layout import find_layout, spans
 
 Column = list[Cell] | NDArray[Any]
 
-_IDENTIFIER = re.compile(r"(.*[ _.-])?(id|idx|index|nr|no\.?|uuid|fid|objectid)|#|unnamed: ?\d+")
-_COUNTER = re.compile(r"(column 1|row|run|site|station|sample|point|pick|number|name|n|i)s?")
 _TRUE = {"1", "1.0", "1,0", "true", "t", "yes", "y", "x", "ja", "oui", "wahr"}
 _FALSE = {"0", "0.0", "0,0", "false", "f", "no", "n", "", "nein", "non", "falsch"}
 
@@ -44,9 +42,40 @@ class Table:
     has_header: bool = True
     is_array: bool = False
     notes: list[str] = field(default_factory=list)
+    hidden_columns: set[int] = field(default_factory=set)
+    skipped: list[int] = field(default_factory=list)  # the numbers of data rows left out
 
     def __len__(self) -> int:
         return len(self.row_numbers)
+
+    def indices(self, rows: list[int]) -> list[int]:
+        """Where these rows stand among the file's rows of data, skipped ones included."""
+        return [row + bisect(self.skipped, self.row_numbers[row]) for row in rows]
+
+    def without(self, unwanted: NDArray[np.bool_], why: str) -> "Table":
+        if not unwanted.any():
+            return self
+        if unwanted.all():
+            raise ValueError(f"No row of {self.source} is left, since each is {why}.")
+        numbers, kept = np.asarray(self.row_numbers), np.flatnonzero(~unwanted)
+        gone = numbers[unwanted].tolist()
+        note = f"skipped {len(gone):,} of {len(self):,} in {self.source} as {why}: {spans(gone)}"
+        return replace(
+            self,
+            columns=[
+                [c[i] for i in kept] if isinstance(c, list) else c[kept] for c in self.columns
+            ],
+            row_numbers=numbers[kept].tolist(),
+            notes=[*self.notes, note],
+            skipped=sorted(self.skipped + gone),
+        )
+
+    def complete(self, numeric: list[int], labelled: list[int]) -> "Table":
+        """Without the rows that have a gap in one of these columns."""
+        gaps = {column: np.isnan(self.numbers(column, needed=False)) for column in numeric}
+        gaps |= {column: np.array(self.labels(column)) == "" for column in labelled}
+        names = ", ".join(repr(self.names[column]) for column, gap in gaps.items() if gap.any())
+        return self.without(np.any(list(gaps.values()), axis=0), f"incomplete in {names}")
 
     def has(self, name: str) -> bool:
         return key_of(name) in map(key_of, self.names)
@@ -70,7 +99,9 @@ class Table:
     def place(self, row: int, column: int) -> str:
         return f"{self.source}, row {self.row_numbers[row]}, column {self.names[column]!r}"
 
-    def numbers(self, column: int, needed: NDArray[np.bool_] | bool = True) -> NDArray[np.float64]:
+    def numbers(
+        self, column: int, needed: NDArray[np.bool_] | bool = True, remedy: str = ""
+    ) -> NDArray[np.float64]:
         """The column's values. Rows that are not `needed` may be empty, which gives NaN."""
         cells = self.columns[column]
         if isinstance(cells, np.ndarray):
@@ -82,7 +113,7 @@ class Table:
             fault = f"{shown!r} is not a finite number" if shown else "the cell is empty"
             raise ValueError(
                 f"{self.place(row, column)}: {fault}. Fill it in, delete the row, or choose "
-                "other --columns."
+                f"other --columns{remedy * bool(np.isnan(values[row]))}."
             )
         return values
 
@@ -106,9 +137,9 @@ class Table:
             "--columns, or, if the table starts lower down, pass --header ROW."
         )
 
-    def labels(self, column: int) -> list[str]:
+    def labels(self, column: int, most: int | None = None) -> list[str]:
         """The column as text, in which 2 and 2.0 are the same label."""
-        texts = [text_of(cell) for cell in self.columns[column]]
+        texts = [text_of(cell) for cell in self.columns[column][:most]]
         return [re.sub(r"^(-?\d+)[.,]0$", r"\1", text) for text in texts]
 
     def flags(self, column: int) -> NDArray[np.bool_]:
@@ -119,39 +150,6 @@ class Table:
                 f"1/0, or select rows with '{self.names[column]}=VALUE'."
             )
         return np.array([key in _TRUE for key in keys])
-
-    def why_not_coordinate(self, column: int) -> str | None:
-        """Why a column is left out by default: it is empty, text or an identifier."""
-        if self.is_array and not self.has_header:
-            return None
-        cells, name = self.columns[column], key_of(self.names[column])
-        if _IDENTIFIER.fullmatch(name) or self.names[column].endswith(("ID", "Id")):
-            return "an identifier"
-        if isinstance(cells, list):
-            present = [cell for cell in cells[:2000] if not is_missing(cell)]
-            if all(map(is_missing, cells)):
-                return "empty"
-            # A column that is mostly numbers is kept, so that its other cells are reported.
-            if 2 * sum(looks_numeric(c) or looks_decorated(c) for c in present) < len(present):
-                return "text"
-        if len(self.names) == 1 or not _COUNTER.fullmatch(name) or not self._counts(column):
-            return None
-        if not self.has_header:
-            raise ValueError(
-                f"{self.place(0, column)} and those below count up, so the column could be row "
-                "numbers or a coordinate. Choose with --columns, as in --columns 2,3."
-            )
-        return "an identifier"
-
-    def _counts(self, column: int) -> bool:
-        labels = self.labels(column)
-        if len(labels) < 3 or not all(label.isdecimal() for label in labels):
-            return False
-        if self.has_header:
-            return len(set(labels)) == len(labels)
-        return [int(label) for label in labels] in (
-            list(range(start, start + len(labels))) for start in (0, 1)
-        )
 
 
 def read_table(path: Path, options: ReadOptions) -> Table:
@@ -187,7 +185,7 @@ def table_of_array(source: str, array: NDArray[Any], names: list[str] | None = N
 
 
 def _table_of_grid(source: str, grid: Grid, options: ReadOptions) -> Table:
-    names, rows, notes = find_layout(grid, source, options.header)
+    names, rows, notes = find_layout(grid, source, options)
     columns: list[Column] = [list(cells) for cells in zip(*(c for _, c in rows), strict=True)]
     votes = decimal_marks(cell for _, cells in rows[:5000] for cell in cells)
     # Where only cells like 1.234 occur, the separator tells: commas and tabs go with a point.
@@ -198,6 +196,16 @@ def _table_of_grid(source: str, grid: Grid, options: ReadOptions) -> Table:
     )
     numbers = [number for number, _ in rows]
     named = _names(names, len(columns))
-    return Table(
-        source, named, columns, numbers, grid.delimiter, decimal, bool(names), False, notes
-    )
+    table = Table(source, named, columns, numbers, grid.delimiter, decimal, bool(names))
+    table.notes, table.hidden_columns = notes, grid.hidden_columns
+    hidden = [number for number in numbers if number in grid.hidden_rows]
+    if hidden and options.hidden_rows is None:
+        raise ValueError(
+            f"{source} hides {spans(hidden)}, by hand or by a filter. Pass --hidden-rows use or "
+            "--hidden-rows skip."
+        )
+    if options.hidden_rows == "skip":
+        return table.without(np.isin(numbers, hidden), "hidden")
+    if hidden:
+        notes.append(f"used the hidden {spans(hidden)} of {source}")
+    return table

@@ -70,7 +70,7 @@ class FiniteClass(FunctionClass):
         return as_indices(x, name, self.values.shape[1]).to(self.values.device)
 
     def _bracket(self, domain: None, search: Search) -> Findings:
-        table = FiniteSearch(self.values, search.epsilon, search.clock)
+        table = FiniteSearch(self.values, search)
         found, upper, exhausted = table.run()
         indices = table.points.new_tensor(found.picks)
         first, second = table.points.new_tensor(found.pairs).reshape(-1, 2).T

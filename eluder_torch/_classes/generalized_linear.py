@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._design.space import check_space
 from .._dimension.function_class import distinct_points
-from .._dimension.searches.findings import Findings, Search
+from .._dimension.searches.findings import Findings, Search, tighten
 from .._dimension.sizes import Cover, Extent, Potential, largest_norm
 from .._dimension.upper import certified_uppers
 from .._dimension.width import width_unit
@@ -93,10 +93,11 @@ class GeneralizedLinearClass(MatrixClass):
         self._check_slopes(largest_norm(domain if isinstance(domain, Box) else x))
         with search.clock.share(0.7):
             found = self._longest(x, whole, search)
-        if len(found.points) < min(found.uppers.values()):
-            usable = distinct_points(x, whole)
-            pool, picks = space.pool.subset(usable), torch.searchsorted(usable, found.indices)
-            found.uppers.update(certified_uppers(space, pool, picks.tolist(), search, condition))
+        usable = distinct_points(x, whole)
+        pool, picks = space.pool.subset(usable), torch.searchsorted(usable, found.indices).tolist()
+        for stage in search.stages():
+            if len(picks) < min(found.uppers.values()):
+                tighten(found.uppers, certified_uppers(space, pool, picks, stage, condition))
         return found
 
     def _width_ceilings(self, x: Tensor, given: Tensor, epsilon: float) -> Tensor:

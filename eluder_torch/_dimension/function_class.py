@@ -21,6 +21,7 @@ from .sizes import Cover, Extent, Potential
 from .witness import Witness
 
 _MOST_BOX_POINTS = 512  # each step looks at every candidate again
+_THOROUGH_RESTARTS = 4
 
 
 class Regression(ABC):
@@ -130,7 +131,9 @@ class FunctionClass:
         """The best of several sequences in x, which is the `whole` domain or a sample of it."""
         usable = distinct_points(x, whole)
         picks, witness = self._grow(x[usable], search, 0.0)
-        for _ in range((search.restarts or 0) if len(picks) < len(usable) else 0):
+        usual = _THOROUGH_RESTARTS if search.effort == "thorough" else 0
+        restarts = usual if search.restarts is None else search.restarts
+        for _ in range(restarts if len(picks) < len(usable) else 0):
             other = self._grow(x[usable], search, 0.5)
             picks, witness = max((picks, witness), other, key=lambda found: len(found[0]))
         uppers = {"pool size": len(usable)} if whole else {"none": math.inf}

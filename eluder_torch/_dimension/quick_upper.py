@@ -5,21 +5,34 @@ import math
 import torch
 from torch import Tensor
 
-from .._design.bounds.relaxation import Tangent, _feasible
+from .._design.bounds.relaxation import _feasible
+from .._design.bounds.weighted import Observing
 from .._design.pool import Pool
 from .._domain.limits import Limits
 from .._numerics.distance import ROUNDOFF
 from .._util.clock import Clock
 from .._util.memory import chunks
-from .upper import Opening, length_below
+from .searches.findings import Uppers
+from .upper import Opening, least_level
 
-_RHO = 0.4
-_ROUNDS = 5
-_POWER = 4
-_SUPPORT = 4  # candidates that carry weight, for each step of the bound
+_FIRST_RHO = 0.5
+_ROUNDS = 4
+_POWER = 4.0  # of the slopes by which weights are multiplied; halved when a step overshoots
+_TOLERANCE = 0.005
+_LEAST_SUPPORT = 2048
 
 
-def counted_upper(pool: Pool) -> int | float:
+def quick_uppers(pool: Pool, known: int, clock: Clock) -> Uppers:
+    """Bounds by name, where a sequence of length `known` has been found."""
+    counted = _counted_upper(pool)
+    if known == counted:
+        return {"feature count": counted}
+    # The bound is about twice as long as a walk that ran to its end.
+    size = counted if clock.timed_out else min(counted, 2 * max(known, 1))
+    return {"relaxation": _tangent_upper(pool, size, clock), "feature count": counted}
+
+
+def _counted_upper(pool: Pool) -> int:
     """From the rows' norms alone: d eigenvalues of a given sum gain most when they are equal."""
     priors, dims = (pool.prior / pool.noise).sort(descending=True).values, pool.rows.shape[1]
     error = pool.criterion.covariance.entry_error(dims) + (len(pool) + 16) * ROUNDOFF
@@ -32,33 +45,46 @@ def counted_upper(pool: Pool) -> int | float:
     return max(1, int(possible.cumprod(0).sum()))
 
 
-def tangent_upper(pool: Pool, size: float, clock: Clock) -> int | float:
+def _tangent_upper(pool: Pool, size: float, clock: Clock) -> int | float:
     """The relaxation's tangent after a few bold steps, from even weights that sum to `size`."""
-    unit = pool.noise[0].item()
-    rho = max(_RHO, 1e-10 * pool.signal)  # a noise that float64 can resolve
-    goal = Opening(pool.prior.min().item() / unit, 0.0).goal(rho)
-    pool, best = pool.with_noise(rho * unit), math.inf
-    room = max(2048, int(_SUPPORT * size))
-    weights = torch.full_like(pool.prior, min(1.0, size / len(pool)))
+    unit, least_rho = pool.noise[0].item(), least_level(pool)
+    opening, rho = Opening(pool.prior.min().item() / unit, 0.0), max(_FIRST_RHO, least_rho)
+    weights, power, best = torch.full_like(pool.prior, size / len(pool)), _POWER, math.inf
     for _ in range(_ROUNDS):
         if clock.expired():
             break
-        support, carried = _thinned(weights, room)
-        state = (pool if len(support) == len(pool) else pool.subset(support)).state(len(support))
-        gain = state.add_weighted(torch.arange(len(support), device=support.device), carried)
-        tangent = Tangent(state, support, carried, gain, state.sensitivity() / state.pool.noise)
-        if goal.ideal(gain) > len(pool) and carried.min() == 1:
-            break
-        sensitivity = torch.zeros_like(weights).index_copy_(0, support, state.sensitivity())
-        rest = torch.ones_like(weights).index_fill_(0, support, 0).nonzero()[:, 0]
-        for part in chunks(len(rest), pool.rows.shape[1], least=1024, device=rest.device):
+        pool = pool.with_noise(rho * unit)
+        support, carried = _thinned(weights, max(_LEAST_SUPPORT, int(2 * size)))
+        at, parts = Observing(pool.subset(support), carried), []
+        for part in chunks(len(pool), pool.rows.shape[1], least=1024, device=support.device):
             if clock.expired():
-                return length_below(best)
-            sensitivity[rest[part]] = state.sensitivity(pool.rows[rest[part]])
-        best = min(best, goal.score(tangent.certificate(sensitivity, pool, Limits())))
-        wanted = weights * (sensitivity / sensitivity.max()) ** _POWER
-        weights = _feasible(wanted.clamp_min(1e-200), goal.size(gain), Limits())
-    return length_below(best)
+                return best
+            parts.append(at.sensitivity_bound(pool.subset(part)))
+        sensitivity = torch.cat(parts)
+        found = opening.longest(at.certificate(sensitivity, pool.noise, Limits()), rho)
+        power, best = power if found <= best else power / 2, min(best, found)
+
+        slope = (carried @ at.sensitivity).item() / (rho * unit)
+        aim, level = _next_aim(opening, size, rho, at.value, slope)
+        reachable = min(aim, opening.goal(rho).ideal(at.value))
+        if min(best, len(pool)) < reachable * (1 + _TOLERANCE) or not sensitivity.isfinite().all():
+            break
+        size, rho = min(aim, len(pool)), max(level, least_rho)
+        wanted = weights * (sensitivity / sensitivity.max()) ** power
+        weights = _feasible(wanted.clamp_min(1e-200), size, Limits())
+    return best
+
+
+def _next_aim(
+    opening: Opening, size: float, rho: float, gain: float, slope: float
+) -> tuple[float, float]:
+    """The total weight and the level to try next, from the gain and its slope in log(size/ρ)."""
+    # At the best level, gain and goal fall alike: slope/size = ρ/((1 + ρ)(2 + ρ)).
+    level = rho * min(2, max(0.5, (slope / size * (1 + rho) * (2 + rho) / rho) ** 2))
+    aim = size
+    for _ in range(3):
+        aim = opening.goal(level).size(gain * (aim / size * rho / level) ** (slope / gain))
+    return aim, level
 
 
 def _thinned(weights: Tensor, room: int) -> tuple[Tensor, Tensor]:

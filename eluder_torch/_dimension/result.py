@@ -42,13 +42,15 @@ class EluderDimension(Bracket):
         epsilon: The scale ε.
         epsilon_used: The ε′ ≥ ε at which the sequence is independent. Only for a `FiniteClass` can
             it be above ε.
-        certificate: Where `upper` comes from: "exhaustive search", "relaxation", "Theorem 3.1",
-            "pool size", "pairs of functions", "prior variance" or "none".
+        certificate: Where `upper` comes from: "exhaustive search", "relaxation", "rank-aware",
+            "feature count", "Theorem 3.1", "pool size", "pairs of functions", "prior variance" or
+            "none".
         capped_by_pool: Whether `upper` is just the number of different usable candidates. More
             candidates from the same source might then give a larger dimension.
         theorem_lower: The lower bound of Theorem 3.2 of Huang et al. (2021), at its best c. None
-            unless the class is an RKHS ball, or lies between two.
+            at quick effort, and unless the class is an RKHS ball or lies between two.
         theorem_upper: The upper bound of their Theorem 3.1, from a certified critical gain.
+        saturated: Whether `upper` is the number of distinct rows: `capped_by_pool` by another name.
         exact: Whether the two ends meet.
 
     Examples:

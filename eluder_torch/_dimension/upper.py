@@ -4,12 +4,14 @@ At noise ρ·(ε/2S)², an independent point adds more than log(1 + 1/(1 + ρ)) 
 sequence cannot be as long as a size at which the best gain falls short of that rate.
 """
 
+import copy
 import math
 from typing import NamedTuple
 
 import torch
 
-from .._design.bounds.relaxation import Crossing
+from .._design.bounds.certificate import Certificate
+from .._design.bounds.relaxation import Crossing, Relaxation
 from .._design.pool import Pool
 from .._design.space import Space
 from .._domain.envelope import envelope_of
@@ -17,12 +19,35 @@ from .._domain.limits import Limits
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal
 from .._util.memory import chunks
-from .searches.findings import Search
+from .searches.findings import Search, Uppers
 
 _FIRST_RHO = 0.15
-_STEP = 2.0
-_MOST_TRIES = 6
 _MOST_PAIRED = 3000  # candidates among which every pair is compared
+
+
+class _Plan(NamedTuple):
+    """How many levels ρ to try, how far apart, and how well to solve each."""
+
+    tries: int
+    step: float
+    tolerance: float
+    operations: float
+
+
+_PLANS = {
+    "quick": _Plan(1, 2.0, 2e-2, 1e10),
+    "default": _Plan(6, 2.0, 2e-3, 6e10),
+    "thorough": _Plan(16, math.sqrt(2), 5e-4, 2e11),
+}
+
+
+class _Solved(NamedTuple):
+    """The relaxation as it stood at one level ρ."""
+
+    crossing: float
+    rho: float
+    certificate: Certificate
+    relaxation: Relaxation
 
 
 class Opening(NamedTuple):
@@ -43,16 +68,26 @@ class Opening(NamedTuple):
         rate = math.log1p(1 / ((1 + rho) * condition**2)) * (1 - 1e-12)
         return Crossing(max(rate, self.first_gain(rho)) - rate, rate)
 
+    def longest(self, certificate: Certificate, rho: float, condition: float = 1.0) -> int | float:
+        """The longest sequence that passes the tests after one opening step and after two."""
+        goal = self.goal(rho, condition)
+        after_pair = certificate.crossing(self.pair_gain(rho) - 2 * goal.rate, goal.rate)
+        return min(_length_below(goal.score(certificate), 1), _length_below(after_pair, 2))
 
-def length_below(size: float, opening_steps: int = 1) -> int | float:
-    """The longest sequence left when `size` is ruled out."""
+
+def _length_below(size: float, opening_steps: int) -> int | float:
     # The test needs a step after the opening, which can meet its own bound with equality.
     return max(opening_steps, math.ceil(size) - 1) if size < math.inf else math.inf
 
 
+def least_level(pool: Pool) -> float:
+    """The least ρ at which float64 resolves the noise, which matters where ε is tiny."""
+    return 1e-10 * pool.signal
+
+
 def certified_uppers(
     space: Space, pool: Pool, picks: list[int], search: Search, condition: float = 1.0
-) -> dict[str, int | float]:
+) -> Uppers:
     """Bounds by name, for sequences in which each width exceeds ε/`condition`.
 
     `pool` is the usable part of the space's pool, and `picks` a known sequence in it. The search
@@ -68,32 +103,37 @@ def certified_uppers(
         return {"prior variance": 0}
     else:
         least, pool = max(envelope.least, needed), pool if len(pool) else space.pool
-    relaxation = space.relaxation(pool, Limits(), picks, search.generator)
+    plan, quick, clock = _PLANS[search.effort], search.effort == "quick", search.clock
+    generator = search.spare_generator() if quick else search.generator
+    relaxation = space.relaxation(pool, Limits(), picks, generator)
     opening = Opening(least / unit, least_pair_determinant(pool) if space.box is None else 0.0)
-    paired: list[int | float] = []
+    lengths: list[int | float] = []
 
-    def crossing(rho: float) -> float:
+    def solve(rho: float) -> _Solved:
         goal = opening.goal(rho, condition)
         relaxation.pool = relaxation.pool.with_noise(rho * unit)
-        certificate = relaxation.solve(goal, search.clock, tolerance=2e-3, effort=6e10)
-        after_pair = certificate.crossing(opening.pair_gain(rho) - 2 * goal.rate, goal.rate)
-        paired.append(length_below(after_pair, 2))
-        return goal.score(certificate)
+        certificate = relaxation.solve(
+            goal, clock, tolerance=plan.tolerance, effort=plan.operations
+        )
+        lengths.append(opening.longest(certificate, rho, condition))
+        return _Solved(goal.score(certificate), rho, certificate, copy.copy(relaxation))
 
-    # Where ε is tiny, start from a noise that float64 can resolve.
-    rho = max(_FIRST_RHO, 1e-10 * relaxation.pool.prior.max().item() / unit)
-    best, step, turned = crossing(rho), 1 / _STEP, False
-    for _ in range(_MOST_TRIES - 1):
-        if length_below(best) <= len(picks) or search.clock.expired():
+    best, step, turned = solve(max(_FIRST_RHO, least_level(pool))), 1 / plan.step, False
+    for _ in range(plan.tries - 1):
+        if _length_below(best.crossing, 1) <= len(picks) or clock.expired():
             break
-        found = crossing(rho * step)
-        if found < best:
-            best, rho, turned = found, rho * step, True
+        found = solve(best.rho * step)
+        if found.crossing < best.crossing:
+            best, turned = found, True
         elif turned:
             break
         else:
-            step, turned = _STEP, True
-    return {"relaxation": min(length_below(best), *paired)}
+            step, turned = plan.step, True
+    if quick or min(lengths) <= len(picks):
+        return {"relaxation": min(lengths)}
+    goal = opening.goal(best.rho, condition)
+    sharper = best.relaxation.sharpen(best.certificate, goal, clock, effort=plan.operations)
+    return {"relaxation": min(lengths), "rank-aware": opening.longest(sharper, best.rho, condition)}
 
 
 def least_pair_determinant(pool: Pool) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._covariance.forms import Covariance
 from .._numerics.distance import ROUNDOFF
 from .._util.checks import TensorLike, as_points
+from .._util.memory import chunks
 
 
 class Witness(ABC):
@@ -60,9 +61,13 @@ class KernelWitness(Witness):
     def __call__(self, x: TensorLike) -> Tensor:
         """Evaluate every function at points (m, d). Returns float64 of shape (steps, m)."""
         points = as_points(x, "x", batched=False).to(self.coefficients)
+        return self.coefficients @ self._basis(points)
+
+    def _basis(self, points: Tensor) -> Tensor:
+        """What the coefficients multiply, with a column for each point."""
         if self.centres is not None:
-            return self.coefficients @ self._covariance.matrix(self.centres, points)
-        return self.coefficients @ self._covariance.embed(points).T
+            return self._covariance.matrix(self.centres, points)
+        return self._covariance.embed(points).T
 
     def _proves(self, function_class: Any, points: Tensor, epsilon: float) -> bool:
         coefficients, kernel = self.coefficients, self._covariance
@@ -80,11 +85,17 @@ class KernelWitness(Witness):
             terms, error = (coefficients != 0).double().sum(1), kernel.entry_error(points.shape[1])
         norm_error = (error + terms * ROUNDOFF) * magnitude
 
-        values = self(points)
-        value_error = norm_error[:, None] * kernel.diagonal(points.to(values)).sqrt()
         in_class = squared_norms + 2 * norm_error * magnitude <= (2 * function_class.radius) ** 2
-        disagreement = (values.abs() + value_error).tril(-1).square().sum(1)
-        steps = torch.arange(len(points)).to(values)
-        agree_before = disagreement * (1 + steps * ROUNDOFF) <= epsilon**2
-        differ_now = (values - value_error).diagonal() > epsilon
-        return bool(torch.all(in_class & agree_before & differ_now))
+        points = as_points(points, "points", batched=False).to(coefficients)
+        basis, deviations = self._basis(points), kernel.diagonal(points).sqrt()
+        steps = torch.arange(len(points)).to(coefficients)
+        # Some steps at a time, each on the points up to its own: all at once takes gigabytes.
+        for part in chunks(len(points), len(points), least=256, device=points.device):
+            values = coefficients[part] @ basis[:, : part.stop]
+            value_error = norm_error[part, None] * deviations[: part.stop]
+            disagreement = (values.abs() + value_error).tril(part.start - 1).square().sum(1)
+            agree_before = disagreement * (1 + steps[part] * ROUNDOFF) <= epsilon**2
+            differ_now = (values - value_error).diagonal(part.start) > epsilon
+            if not torch.all(in_class[part] & agree_before & differ_now):
+                return False
+        return True

@@ -18,62 +18,59 @@ from ..._numerics.distance import ROUNDOFF
 from ..._util.checks import TensorLike, as_pool
 from ..._util.errors import PrecisionWarning, warn
 from ..._util.memory import is_limited, require_memory
-from ..quick_upper import counted_upper, tangent_upper
+from ..quick_upper import quick_uppers
 from ..upper import certified_uppers
 from ..width import width_unit
 from ..witness import KernelWitness
 from .blocked import blocked_walk
 from .exhaustive import MOST_POINTS, search_all_sets
-from .findings import Findings, Search
+from .findings import Findings, Search, Uppers, tighten
 from .walk import ProvedSteps, narrowest_first, widest_first
 
-_RESTART_EFFORT = 1e11  # operations: a few seconds
-_MOST_RESTARTS = 8
+# Unless the caller counts them: the most restarts, and the operations that all walks may take.
+_RESTARTS = {"quick": (0, 0.0), "default": (8, 1e11), "thorough": (32, 2e12)}
+_SHUFFLE = 0.5
+_PREFERRED = ("none", "pool size", "exhaustive search", "relaxation")  # names, where bounds tie
 
 
 def bracket_ball(
     kernel: Kernel | None, radius: float, domain: TensorLike | Box, search: Search
 ) -> Findings:
-    """A new walk joins in `_longest_sequence`, and a new certificate as an entry of `uppers`."""
-    epsilon, generator, clock = search.epsilon, search.generator, search.clock
+    """Each effort adds walks and certificates to those of the effort before."""
+    epsilon, clock = search.epsilon, search.clock
     unit = width_unit(epsilon, radius)
     if is_limited():
         _require_room(kernel, as_pool(domain, "domain"))  # type: ignore[arg-type]
-    space = check_space(domain, kernel, unit, generator)
+    space = check_space(domain, kernel, unit, search.generator)
     usable = usable_candidates(space)
-    pool = space.pool.subset(usable)
+    pool = space.pool if len(usable) == len(space.pool) else space.pool.subset(usable)
+    walks, whole = _Walks(pool), space.box is None
+    uppers: Uppers = dict.fromkeys(_PREFERRED, math.inf)
+    uppers["pool size"] = len(pool) if whole else math.inf
 
-    if (
-        search.effort == "quick"
-        and space.box is None
-        and space.criterion.covariance.explicit
-        and len(pool)
-    ):
+    def is_open() -> bool:
+        return len(walks.longest) < min(uppers.values())
+
+    for stage in search.stages():
+        if stage.effort == "thorough" and not is_open():
+            break
         with clock.share(0.6):
-            sequence = blocked_walk(pool, torch.ones_like(pool.prior), clock)
-        ends: dict[str, int | float] = {
-            "pool size": len(pool),
-            "feature count": counted_upper(pool),
-        }
-        if len(sequence) < min(ends.values()):
-            ends["relaxation"] = tangent_upper(pool, 2 * max(1, len(sequence)), clock)
-        points = pool.points[sequence.picks]
-        witness = _witness(space, sequence, points, epsilon, unit)
-        return Findings(points.to(space.dtype), usable[sequence.picks], witness, ends)
-    with clock.share(0.5):
-        sequence, theorem_lower = _longest_sequence(pool, search)
-    uppers: dict[str, int | float] = {"none": math.inf}
-    if space.box is None:
-        uppers["pool size"] = len(pool)
-        small = len(sequence) < len(pool) <= MOST_POINTS
-        if small and (searched := search_all_sets(pool, clock)):
-            sequence, uppers["exhaustive search"] = max(sequence, searched[0], key=len), searched[1]
-    if len(sequence) < min(uppers.values()):
-        with clock.share(0.7):
-            uppers.update(certified_uppers(space, pool, sequence.picks, search))
-    uppers["Theorem 3.1"] = _theorem_upper(space, usable[sequence.picks], search)
+            walks.extend(stage)
+        small = whole and len(walks.stepwise) < len(pool) <= MOST_POINTS
+        if stage.effort == "default" and small and (searched := search_all_sets(pool, clock)):
+            walks.stepwise = max(walks.stepwise, searched[0], key=len)
+            uppers["exhaustive search"] = searched[1]
+        if is_open() and whole and _by_blocks(pool, stage):
+            tighten(uppers, quick_uppers(pool, len(walks.blocked), clock))
+        elif is_open():
+            picks = (walks.stepwise or walks.blocked).picks
+            with clock.share(0.7):
+                tighten(uppers, certified_uppers(space, pool, picks, stage))
+        if stage.effort == "default":
+            uppers["Theorem 3.1"] = _theorem_upper(space, usable[walks.stepwise.picks], stage)
 
-    if len(sequence) < min(uppers.values()) and _unresolved(pool, sequence):
+    sequence = walks.longest
+    if is_open() and _unresolved(pool, sequence):
         warn(
             f"epsilon={epsilon:g} is too small for float64 beside radius={radius:g}. The bracket "
             "holds, but it is loose. Raise epsilon.",
@@ -82,6 +79,7 @@ def bracket_ball(
     indices = usable[sequence.picks]
     points = space.pool.points[indices]
     witness = _witness(space, sequence, points, epsilon, unit)
+    theorem_lower = None if search.effort == "quick" else walks.theorem_lower
     return Findings(points.to(space.dtype), indices, witness, uppers, theorem_lower)
 
 
@@ -98,10 +96,22 @@ def usable_candidates(space: Space) -> Tensor:
         parts = cast(Features, covariance).parts
         unscaled = Features(tuple(p._replace(scale=torch.ones_like(p.scale)) for p in parts))
         rows = unscaled.embed(rows)
-        rows = rows * rows.gather(1, (rows != 0).max(1, keepdim=True).indices).sign()
+        first = _first_up_to_sign(rows)
+    else:
+        first = first_occurrences(rows)
     # With no history the width is 2S·√k(x, x), and it only shrinks.
     error = 2 * covariance.entry_error(rows.shape[-1]) + 8 * ROUNDOFF
-    return (first_occurrences(rows) & (pool.prior > pool.noise * (1 - error))).nonzero()[:, 0]
+    return (first & (pool.prior > pool.noise * (1 - error))).nonzero()[:, 0]
+
+
+def _first_up_to_sign(rows: Tensor) -> Tensor:
+    # Sorting rows makes several copies, so sort only those that share their largest magnitude.
+    peaks = rows.amax(1).maximum(-rows.amin(1))
+    _, group, sizes = peaks.unique(return_inverse=True, return_counts=True)
+    first: Tensor = sizes[group] == 1
+    alike = rows[~first]
+    alike *= alike.gather(1, (alike != 0).max(1, keepdim=True).indices).sign()
+    return first.masked_scatter(~first, first_occurrences(alike))
 
 
 def _require_room(kernel: Kernel | None, points: Tensor) -> None:
@@ -114,25 +124,59 @@ def _require_room(kernel: Kernel | None, points: Tensor) -> None:
     require_memory(2**18 + entries, points.device, what, "Pass fewer candidates.", spare=True)
 
 
-def _longest_sequence(pool: Pool, search: Search) -> tuple[ProvedSteps, int]:
-    """Also returns the bound of Theorem 3.2, which the first, greedy sequence gives."""
-    if len(pool) == 0:
-        return ProvedSteps(), 0
-    restarts, generator, clock = search.restarts, search.generator, search.clock
-    with clock.share(0.5):
-        best = widest_first(pool, generator, clock)
-    theorem_lower, effort = _theorem_lower(best.increments, pool.signal), _RESTART_EFFORT
-    for number in range(1 + (_MOST_RESTARTS if restarts is None else restarts)):
-        exhaustive_follows = number > 0 and len(pool) <= MOST_POINTS
-        if len(best) == len(pool) or exhaustive_follows or clock.expired():
-            break
-        if best.cut_short and len(best) > 1536:
-            break  # already longer than the narrow search has memory for
-        found = narrowest_first(pool, generator, clock, shuffle=0.5 * (number > 0))
-        best, effort = max(best, found, key=len), effort - found.work
-        if restarts is None and effort < found.work:
-            break
-    return best, theorem_lower
+def _by_blocks(pool: Pool, search: Search) -> bool:
+    return search.effort == "quick" and pool.criterion.covariance.explicit
+
+
+class _Walks:
+    """The longest sequences so far, by blocks and step by step. A new walk joins in `extend`."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.blocked, self.stepwise, self.theorem_lower = ProvedSteps(), ProvedSteps(), 0
+        self._pool, self._started = pool, False
+        self._work: list[float] = []  # of each narrow walk
+
+    @property
+    def longest(self) -> ProvedSteps:
+        return max(self.stepwise, self.blocked, key=len)
+
+    def extend(self, search: Search) -> None:
+        if len(self._pool) == 0:
+            return
+        if _by_blocks(self._pool, search):
+            self._walk_blocks(search)
+        else:
+            self._walk_steps(search)
+
+    def _walk_blocks(self, search: Search) -> None:
+        pool, generator = self._pool, search.spare_generator()
+        for number in range(1 + (search.restarts or 0)):
+            if len(self.blocked) == len(pool) or search.clock.expired():
+                break
+            shuffle = torch.rand(len(pool), generator=generator) * _SHUFFLE * (number > 0)
+            found = blocked_walk(pool, shuffle.exp().to(pool.prior), search.clock)
+            self.blocked = max(self.blocked, found, key=len)
+
+    def _walk_steps(self, search: Search) -> None:
+        pool, generator, clock, work = self._pool, search.generator, search.clock, self._work
+        if not self._started:
+            with clock.share(0.5):
+                self.stepwise, self._started = widest_first(pool, generator, clock), True
+            self.theorem_lower = _theorem_lower(self.stepwise.increments, pool.signal)
+        restarts, allowance = _RESTARTS[search.effort]
+        if search.restarts is not None:
+            restarts, allowance = search.restarts, math.inf
+        while len(work) <= restarts and len(self.stepwise) < len(pool):
+            exhaustive_follows = len(pool) <= MOST_POINTS
+            if (
+                work and (exhaustive_follows or sum(work) + work[-1] > allowance)
+            ) or clock.expired():
+                break
+            if self.stepwise.cut_short and len(self.stepwise) > 1536:
+                break  # already longer than the narrow search has memory for
+            found = narrowest_first(pool, generator, clock, shuffle=_SHUFFLE * bool(work))
+            self.stepwise = max(self.stepwise, found, key=len)
+            work.append(found.work)
 
 
 def _theorem_lower(increments: list[float], signal: float) -> int:

@@ -19,10 +19,10 @@ from ..geometry import dot_error
 from ..independence import Unscaled
 from .walk import ProvedSteps
 
-_RHOS = (1.0, 0.3, 0.1)
-_SHORTLIST = 192
+_RHOS = (1.0, 0.3, 0.1, 3.0, 10.0)  # the first finds most steps; the others find what it cannot
+_SHORTLIST = 256
 _BLOCK = 32
-_BATCH = 8192  # candidates that are kept up to date at a time, or 4 for each feature if more
+_BATCH = 2048  # candidates that are kept up to date at a time, or 8 for each feature if more
 _MARGIN = 1e-6  # leaves the proof its allowance for rounding
 _RESOLVED = 1e-8  # the share of a variance that is still accurate after subtractions
 
@@ -35,13 +35,15 @@ def blocked_walk(pool: Pool, blur: Tensor, clock: Clock) -> ProvedSteps:
         rows = triangle.T
     picks, witnesses = [pool.index([])], [rows[:0]]
     waiting = torch.ones_like(pool.prior, dtype=torch.bool)
+    # Rows that barely exceed ε/2S have no length to lose, so their witnesses must stay near them.
+    start = max(1.0, 0.5 / max(pool.prior.median().item() / unit - 1, _MARGIN))
     with clock.bar("sequence", None) as advance:
-        for rho in _RHOS:
+        for rho in (start * share for share in _RHOS):
             candidates = waiting.nonzero()[:, 0]
             if len(candidates) == 0 or clock.expired():
                 break
             level = _Level(rows, torch.cat(picks), rho, unit)
-            batches = math.ceil(len(candidates) / max(_BATCH, 4 * rows.shape[1]))
+            batches = math.ceil(len(candidates) / max(_BATCH, 8 * rows.shape[1]))
             for first in range(batches):
                 if clock.expired():
                     break
@@ -141,6 +143,7 @@ def _choose(inner: np.ndarray, outer: np.ndarray, blur: np.ndarray, *, rho: floa
         for step in range(_BLOCK):
             excess = variances / np.maximum(norms / rho, variances - norms) * variances - 1
             keys = np.where((variances > floor) & (excess > _MARGIN), excess * blur, np.inf)
+            # The shortlist comes in order, with its ties already settled.
             pick = int(keys.argmin()) if step or keys[0] == np.inf else 0
             if keys[pick] == np.inf:
                 break

@@ -10,6 +10,7 @@ from ..witness import Witness
 
 Effort = Literal["quick", "default", "thorough"]
 EFFORTS: tuple[Effort, ...] = ("quick", "default", "thorough")
+Uppers = dict[str, int | float]  # by their certificates' names
 
 
 class Search(NamedTuple):
@@ -19,13 +20,27 @@ class Search(NamedTuple):
     clock: Clock
     effort: Effort = "default"
 
+    def stages(self) -> list["Search"]:
+        """This search at each effort up to its own."""
+        return [self._replace(effort=e) for e in EFFORTS[: EFFORTS.index(self.effort) + 1]]
+
+    def spare_generator(self) -> torch.Generator:
+        """A copy, so that a quick stage's draws change nothing that follows it."""
+        return torch.Generator().set_state(self.generator.get_state())
+
+
+def tighten(uppers: Uppers, others: Uppers) -> None:
+    """Keep the least bound of each certificate."""
+    for name, bound in others.items():
+        uppers[name] = min(bound, uppers.get(name, bound))
+
 
 class Findings(NamedTuple):
-    """A proved sequence, and upper bounds by their certificates' names. Ties go to the first."""
+    """A proved sequence, and upper bounds, among which ties go to the first."""
 
     points: Tensor
     indices: Tensor
     witness: Witness
-    uppers: dict[str, int | float]
+    uppers: Uppers
     theorem_lower: int | None = None
     larger_epsilon: float | None = None  # the sequence's ε′, if that is not ε

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..._design.search.enumeration import subsets
-from ..._util.clock import Clock
 from ..._util.memory import chunks, require_memory
+from .findings import Search
 
 _TIE = 1e-12  # squared distances this close count as equal, as 0.1 + 0.2 and 0.3 should
 _MOST_EXACT_POINTS = 40
-_MOST_WORK = 1.5e10  # sets × pairs: about a minute
+_MOST_WORK = {"quick": 1.5e8, "default": 1.5e10, "thorough": 1.5e11}  # sets × pairs; 2.5e8 a second
 _LEVELS_TRIED = 16
 
 
@@ -32,8 +32,13 @@ class Found(NamedTuple):
 class FiniteSearch:
     """`gaps[p, x]` is pair p's squared distance at point x, for the useful pairs and points."""
 
-    def __init__(self, values: Tensor, epsilon: float, clock: Clock) -> None:
-        self._floor, self._clock = epsilon * epsilon, clock
+    def __init__(self, values: Tensor, search: Search) -> None:
+        epsilon, self._clock, self._most_work = (
+            search.epsilon,
+            search.clock,
+            _MOST_WORK[search.effort],
+        )
+        self._floor = epsilon * epsilon
         count, points = values.shape[:2]
         what = f"Comparing every pair of {count:,} functions at {points:,} points"
         require_memory(2 * count**2 * points, values.device, what, "Use fewer functions.")
@@ -92,7 +97,7 @@ class FiniteSearch:
         """A sequence of exactly this length, or None if there is none."""
         count, device = len(self.points), self.points.device
         last_steps = math.comb(count, size) * (int((self._longest >= size).sum()) + 200)
-        if count > _MOST_EXACT_POINTS or last_steps > 4 * _MOST_WORK:
+        if count > _MOST_EXACT_POINTS or last_steps > 4 * self._most_work:
             raise TimeoutError
         with self._clock.bar(f"sets of {size}", math.comb(count, size)) as advance:
             for chosen in subsets(count, size, device):
@@ -119,7 +124,7 @@ class FiniteSearch:
         for part in chunks(len(sets), len(usable) // 4):
             members = ((sets[part, None] & bits) > 0).double()
             self._work += len(members) * len(usable) + 1e5
-            if self._work > _MOST_WORK or self._clock.expired():
+            if self._work > self._most_work or self._clock.expired():
                 raise TimeoutError
             # A high norm bounds each pair's widest gap in each set, at the price of a product.
             most = (members @ powers.T).add_(1e-290)

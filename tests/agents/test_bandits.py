@@ -265,3 +265,100 @@ def test_bad_input_changes_nothing(call, message):
         call(agent)
     assert torch.equal(agent.pending, twin.pending)
     assert (agent.ask(4).tolist(), agent.gain) == (twin.ask(4).tolist(), twin.gain)
+
+
+both_kinds = pytest.mark.parametrize("kind", [GPUCB, GPThompson])
+
+
+def hill(kind, domain, **options):
+    """An agent that is sure of a peak at 0.5."""
+    agent = kind(domain, kernel=et.kernels.RBF(0.3), noise=1e-6, beta=0.01, **options)
+    x = torch.linspace(0, 1, 9).double()[:, None]
+    agent.tell(x, -(x[:, 0] - 0.5).square())
+    return agent
+
+
+@both_kinds
+def test_an_abandoned_arm_is_not_offered_again(kind):
+    agent = hill(kind, [[0.1], [0.3], [0.5]])
+    gain = agent.gain
+    for expected in (0.5, 0.3, 0.1):
+        assert agent.act(None) == [0.1, 0.3, 0.5].index(expected)
+        assert agent.ask().item() == expected
+        agent.abandon(torch.tensor([[expected]]))  # through float32
+    assert (len(agent.pending), agent.gain) == (0, gain)
+    with pytest.raises(ValueError, match="3 abandoned points leave nothing"):
+        agent.ask()
+    assert agent.ask(arms=[[0.5], [0.9]]).item() == 0.9
+
+
+@both_kinds
+@pytest.mark.parametrize("steps", [None, {0: 0.001}, {0: 1e-6}])
+def test_nor_is_a_near_repeat_on_a_box(kind, steps):
+    agent = hill(kind, et.Box([0], [1], steps=steps))
+    for _ in range(3):
+        agent.abandon(agent.ask())
+    failed = agent.state_dict()["abandoned"]
+    assert failed[0].item() == approx(0.5, abs=0.02)
+    assert torch.pdist(failed).min() >= 0.02 - 1e-12
+    assert torch.cdist(agent.ask(2), failed).min() >= 0.02 - 1e-12
+
+
+def test_near_repeats_are_judged_by_level_and_on_the_log_scale():
+    box = et.Box([1e-6, 0], [1e6, 100], log=[0], levels={1: [0, 1, 100]})
+    agent = GPUCB(box, kernel=None, noise=1, beta=1)
+    agent.abandon([[1e-5, 0], [1e5, 0]])
+    for other in ([1e-4, 0], [1e-5, 1]):
+        assert agent.ask(arms=[[1.5e-5, 0], [1.5e5, 0], other]).tolist() == [other]
+
+
+def test_abandoning_holds_in_every_context():
+    agent = GPUCB([[1.0], [2.0]], kernel=None, noise=1, beta=1, context_dim=1)
+    agent.abandon(agent.ask(context=[0.0]), context=[0.0])
+    assert (len(agent.pending), agent.ask(context=[5.0]).item()) == (0, 1)
+
+
+@both_kinds
+def test_abandoned_points_are_stored_and_a_state_without_them_loads(kind):
+    agent, other = (hill(kind, [[0.3], [0.5]]) for _ in range(2))
+    before = agent.state_dict()
+    agent.abandon([[0.5]])
+    other.load_state_dict(agent.state_dict())
+    assert other.ask().item() == 0.3
+    other.load_state_dict(before)
+    assert other.ask().item() == 0.5
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    "domain",
+    [
+        et.Box([0], [1]),
+        et.Box([0], [2], constraint=lambda x: x[:, 0] - 1),
+        et.Box([0], [2], levels={0: [0.2, 0.9]}),
+        [[0.2], [0.9]],
+    ],
+)
+def test_the_best_point_is_in_the_domain(kind, domain):
+    agent = kind(domain, kernel=et.kernels.RBF(0.3), noise=1.0, beta=1)
+    agent.tell([[1.1]], [9.0])
+    with pytest.raises(ValueError, match="No point told so far is in the domain"):
+        agent.best()
+    agent.tell([[0.2], [0.9]], [1.0, 0.5])
+    assert agent.best().item() == 0.9  # the lower value, but beside the high one outside
+
+
+def test_rounding_does_not_put_a_told_point_outside():
+    box = et.Box([0, 0, 0], [0.1, 1, 1], equalities=([1, 1, 1], 1))
+    agent, told = ucb(box), torch.tensor([[0.1, 0.7, 0.2], [0, 0, 1]])
+    agent.tell(told, [1.0, 0.0])
+    assert box.contains(told).tolist() == [False, True]
+    assert box.contains(agent.best()[None])
+    assert agent.best().tolist() == approx([0.1, 0.7, 0.2], abs=1e-6)
+
+
+def test_a_point_chosen_from_other_arms_can_be_best():
+    agent, other = ucb([[0.0]]), ucb([[0.0]])
+    agent.tell(agent.ask(arms=[[0.7]]), [1.0])
+    other.load_state_dict(agent.state_dict())
+    assert agent.best().item() == other.best().item() == 0.7

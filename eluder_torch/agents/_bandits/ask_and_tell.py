@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._covariance.recognise import Kernel, require_kernel
+from ..._domain.ascent import nearest_feasible
 from ..._domain.box import Box
 from ..._domain.listing import MOST_LISTED, finite_points
+from ..._domain.rows import first_occurrences
 from ..._domain.sampling import Sampler
 from ..._io.states import stamped
 from ..._posterior.factor import Factor
@@ -39,6 +41,9 @@ _STORED = {
     "generator": "_rng.bit_generator.state",
     **{name: f"_{name}" for name in ("prior_mean", "fitted_at", "width")},
 }
+_STORED_IF_ANY = {"abandoned": Growing("_abandoned"), "offered": Growing("_offered")}
+_SAME = 1e-6  # a point still matches after a round trip through float32 or a text file
+_NEAR = 0.02  # a near-repeat is within this share of each side of a box
 
 
 class Offer(NamedTuple):
@@ -87,6 +92,8 @@ class AskAndTell(StoredAgent):
             raise ValueError("refit_every needs a kernel to fit. Pass one, such as Linear().")
         self._rng, self._given_kernel = stream(seed, "agent"), kernel
         self._pending = like.new_empty(0, like.shape[1] + self._context_dim)
+        # Both without contexts. The offered came from `ask(arms=...)`, so count as in the domain.
+        self._abandoned = self._offered = like[:0]
         self._pinned = self._arms is not None and self._context_dim == 0
         pool = self._arms if self._arms is not None and self._pinned else self._pending
         self._evidence = Evidence(kernel, as_number(noise, "noise"), pool)
@@ -120,7 +127,7 @@ class AskAndTell(StoredAgent):
 
     @property
     def pending(self) -> Tensor:
-        """The points that were asked for, and not yet told or cancelled, shape (n, d)."""
+        """The points that were asked for, and are still awaited, shape (n, d)."""
         return self._plain(self._pending)
 
     @property
@@ -133,7 +140,7 @@ class AskAndTell(StoredAgent):
     def ask(
         self, count: int = 1, *, context: TensorLike | None = None, arms: TensorLike | None = None
     ) -> Tensor:
-        """Propose points to measure. They are pending until told or cancelled.
+        """Propose points to measure. They are pending until told, cancelled or abandoned.
 
         Args:
             count: How many.
@@ -146,6 +153,8 @@ class AskAndTell(StoredAgent):
         count, offer = as_count(count, "count"), self._offer(context, arms)
         chosen = self._choose(count, offer) if count else self._pending[:0]
         self._pending = torch.cat([self._pending, chosen])
+        if arms is not None:
+            self._offered = _joined(self._offered, chosen)
         return self._plain(chosen)
 
     @detached
@@ -167,7 +176,9 @@ class AskAndTell(StoredAgent):
             )
         values = values.reshape(-1)
         if not all(abs(value) < LARGEST_REWARD for value in values.tolist()):
-            require_finite(values, "y", "Nothing was recorded. For a failed trial, use cancel.")
+            require_finite(
+                values, "y", "Nothing was recorded. For a failed trial, use abandon or cancel."
+            )
             raise ValueError(f"y reaches {values.abs().max():g}. Rescale it to within ±1e100.")
         if count:
             self._record(rows, values)
@@ -175,7 +186,7 @@ class AskAndTell(StoredAgent):
 
     @detached
     def cancel(self, x: TensorLike | None = None, *, context: TensorLike | None = None) -> None:
-        """Forget pending points whose values will never come.
+        """Forget pending points whose values will never come. They may be offered again.
 
         Args:
             x: The points, shape (n, d); by default, all that are pending.
@@ -188,6 +199,27 @@ class AskAndTell(StoredAgent):
         if missing:
             raise ValueError(f"x[{missing[0]}] is not pending. See agent.pending.")
         self._pending = left
+
+    @detached
+    def abandon(self, x: TensorLike, *, context: TensorLike | None = None) -> None:
+        """Give up points whose trials failed. They are not offered again, in any context.
+
+        On a box, nor is a point that has the same levels and is within 2% of each other side, on
+        that side's own scale. No value is recorded, so `predict` and `gain` do not change.
+
+        Args:
+            x: The points, shape (n, d). They need not be pending.
+            context: The context, shape (context_dim,), or one row for each point.
+
+        Examples:
+            >>> agent = et.agents.GPUCB([[1.0], [2.0]], kernel=None, noise=0.1, beta=4)
+            >>> agent.abandon(agent.ask())
+            >>> agent.ask().tolist()
+            [[1.0]]
+        """
+        rows = self._rows(x, "x", context)
+        self._pending = self._without(rows)[0]
+        self._abandoned = _joined(self._abandoned, rows)
 
     @detached
     def predict(
@@ -211,7 +243,9 @@ class AskAndTell(StoredAgent):
 
     @detached
     def best(self, *, context: TensorLike | None = None) -> Tensor:
-        """Of the points told so far, the one with the highest posterior mean.
+        """Of the told points that are in the domain, the one with the highest posterior mean.
+
+        Points outside it still inform that mean. One that `ask` chose from `arms` counts as inside.
 
         Args:
             context: The context in which they are compared, shape (context_dim,).
@@ -222,7 +256,52 @@ class AskAndTell(StoredAgent):
         if len(self) == 0:
             raise ValueError("Nothing has been told yet, so no point is best. Call tell first.")
         rows = self._rows(self._evidence.points[:, : self._like.shape[1]], "x", context)
-        return self._plain(rows)[self._mean(self._evidence.factor(), rows).argmax()]
+        order = self._mean(self._evidence.factor(), rows).argsort(descending=True, stable=True)
+        for point in rows[order, : self._like.shape[1]]:
+            if len(inside := self._in_domain(point)):
+                return inside[0].to(self._dtype, copy=True)
+        raise ValueError(
+            "No point told so far is in the domain, so none is best. Tell one that ask returned."
+        )
+
+    def _in_domain(self, point: Tensor) -> Tensor:
+        """The domain's point that a told one is but for rounding, shape (1, d); else (0, d)."""
+        box, own, sizes = self._box, self._arms, torch.zeros_like(point)
+        if box is not None:
+            own = box._nearest(point[None])
+            if not box.contains(own):  # rounding can also take a point off a constraint
+                own = nearest_feasible(box, own[0])
+            sizes = (box.upper - box.lower) * (box._free & ~box._mask(box.log))
+        assert own is not None
+        known = torch.cat([self._offered, own])
+        gaps = ((known - point).abs() / sizes.add(known.abs() + point.abs() + 1e-300)).amax(1)
+        return known[gaps.argmin(), None] if (gaps <= _SAME).any() else known[:0]
+
+    def _is_open(self, rows: Tensor) -> Tensor:
+        """Which rows repeat no abandoned point."""
+        box, points = self._box, rows[:, : self._like.shape[1]]
+        is_open = torch.ones_like(points[:, 0], dtype=torch.bool)
+        for failed in self._abandoned:
+            near = (points - failed).abs() <= _SAME * (points.abs() + failed.abs())
+            if box is not None:
+                sides = (box._on_scale(box.upper) - box._on_scale(box.lower)) * box._ranged
+                near |= (box._on_scale(points) - box._on_scale(failed)).abs() < _NEAR * sides
+            is_open &= ~near.all(1)
+        return is_open
+
+    def _require_open(self, rows: Tensor) -> Tensor:
+        if not (is_open := self._is_open(rows)).any():
+            raise ValueError(
+                f"The {len(self._abandoned)} abandoned points leave nothing to offer. Pass other "
+                "points as arms, or build an agent on a larger domain."
+            )
+        return is_open
+
+    def _closed_off(self, scores: Tensor, rows: Tensor) -> Tensor:
+        """`scores`, of shape (rows, ...), at −∞ for the rows that were given up."""
+        if len(self._abandoned):
+            scores[~self._require_open(rows)] = -math.inf
+        return scores
 
     def _plain(self, rows: Tensor) -> Tensor:
         points = rows[:, : self._like.shape[1]] if self._context_dim else rows
@@ -249,7 +328,7 @@ class AskAndTell(StoredAgent):
 
     def _offer(self, context: TensorLike | None, arms: TensorLike | None) -> Offer:
         if self._pinned and context is None and arms is None:
-            return Offer(self._arms, True, self._like)
+            return Offer(self._arms, True, self._like.new_empty(1, 0))
         checked = self._context(context, None)
         if arms is not None:
             return Offer(self._rows(_as_arms(arms, "arms"), "arms", context), False, checked)
@@ -263,9 +342,8 @@ class AskAndTell(StoredAgent):
             return rows[:0], []
         left, missing = self._pending.cpu().numpy(), []
         for number, row in enumerate(rows.cpu().numpy()):
-            # A round trip through float32 or a text file still matches.
             gaps = (abs(left - row) / (abs(left) + abs(row) + 1e-300)).max(1)
-            if len(left) and gaps.min() <= 1e-6:
+            if len(left) and gaps.min() <= _SAME:
                 left = np.delete(left, gaps.argmin(), 0)
             else:
                 missing.append(number)
@@ -283,7 +361,7 @@ class AskAndTell(StoredAgent):
         evidence = self._evidence
         best = evidence.points[evidence.values.argsort(stable=True)[-16:], : self._like.shape[1]]
         points = torch.cat([self._sampler.draw(count), best[self._box.contains(best)]])
-        return with_context(points, context)
+        return with_context(points[self._require_open(points)], context)
 
     def _record(self, rows: Tensor, values: Tensor) -> None:
         self._evidence.record(rows, values)
@@ -300,7 +378,7 @@ class AskAndTell(StoredAgent):
         return f"{self._NAME} ({self._schedule})"
 
     def state_dict(self) -> dict[str, Any]:
-        """Save the measurements, the pending points, the generator and a refitted kernel.
+        """Save the measurements, pending and abandoned points, the generator and a refitted kernel.
 
         A kernel that you train is yours to save.
 
@@ -311,7 +389,8 @@ class AskAndTell(StoredAgent):
         arms = -1 if self._arms is None else len(self._arms)
         fitted = None if kernel is None else copy.deepcopy(dict(kernel.state_dict()))
         identity = [self._NAME, arms, self._like.shape[1], self._context_dim]
-        return stamped(identity, fitted_kernel=fitted, **saved(self, _STORED))
+        extras = {key: rows for key, rows in saved(self, _STORED_IF_ANY).items() if len(rows)}
+        return stamped(identity, fitted_kernel=fitted, **saved(self, _STORED), **extras)
 
     @detached
     def _load(self, state: dict[str, Any]) -> None:
@@ -320,11 +399,17 @@ class AskAndTell(StoredAgent):
             kernel = copy.deepcopy(kernel).to(self._like)
             kernel.load_state_dict(state["fitted_kernel"])
         self._evidence.kernel = kernel
-        restore(self, _STORED, state)
+        restore(self, _STORED | _STORED_IF_ANY, dict.fromkeys(_STORED_IF_ANY, self._like) | state)
 
 
 def with_context(points: Tensor, context: Tensor) -> Tensor:
     return torch.cat([points, context.expand(len(points), -1)], 1)
+
+
+def _joined(points: Tensor, rows: Tensor) -> Tensor:
+    """With those of `rows` that are new, less their contexts."""
+    points = torch.cat([points, rows[:, : points.shape[1]]])
+    return points[first_occurrences(points)]
 
 
 def _as_arms(value: TensorLike, name: str) -> Tensor:

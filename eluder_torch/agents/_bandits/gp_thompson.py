@@ -93,7 +93,8 @@ class GPThompson(Bandit):
             noise = evidence.noises.sqrt()[:, None] * self._normal(len(measured), count)
             deviations = prior - factor.mean(prior[measured] + noise, None)
         mean = self._mean(factor, None if offer.pinned else rows)
-        return rows[(mean[:, None] + self._band(offer) * deviations).argmax(0)]
+        draws = mean[:, None] + self._band(offer) * deviations
+        return rows[self._closed_off(draws, rows).argmax(0)]
 
     def _box_rows(self, context: Tensor) -> Tensor:
         box, rows = self._box, self._box_sample(_BOX_SAMPLE, context)

@@ -23,7 +23,8 @@ class GPUCB(Bandit):
     """Choose the point with the highest mean + √β·deviation. Ties go to the lowest index.
 
     Use `ask` and `tell`, or pass it to `et.run`. Pending points lower the deviation and leave the
-    mean, so a batch spreads out. The maximum is exact on finite arms, and a local search on a box.
+    mean, so a batch spreads out; on a box, so do abandoned ones. The maximum is exact on finite
+    arms, and a local search on a box.
 
     Args:
         domain: Arms (N, d), or an `et.Box`.
@@ -94,6 +95,9 @@ class GPUCB(Bandit):
         measured = with_pending = evidence.factor()
         rows = self._box_sample(_BOX_SAMPLE, offer.context) if offer.rows is None else offer.rows
         mean, waiting = self._mean(measured, None if offer.pinned else rows), self._pending
+        if self._box is not None and len(self._abandoned):
+            # As if pending for ever, or the next choice would be at the edge of what is closed.
+            waiting = torch.cat([waiting, with_context(self._abandoned, offer.context)])
         for ahead in range(count):
             if waiting.shape[0]:
                 if with_pending is measured:
@@ -107,6 +111,7 @@ class GPUCB(Bandit):
             if offer.rows is None:
                 waiting = self._climb(rows, scores, with_pending, radius, offer.context)
             else:
+                scores = self._closed_off(scores, rows)
                 waiting = rows.narrow(0, int(scores.numpy(force=True).argmax()), 1)
             chosen.append(waiting)
         return torch.cat(chosen) if count > 1 else waiting
@@ -131,4 +136,6 @@ class GPUCB(Bandit):
         ends = ascend(objective, box, starts, starts[:0], 0.0, Clock(), steps=50, tolerance=1e-8)
         # Rounded now, so that the pending point is the one that the user is given.
         points = torch.cat([starts[:1], ends]).to(self._dtype).double()
-        return with_context(points[score(points).argmax(), None], context)
+        scores = score(points)
+        scores[1:].masked_fill_(~self._is_open(points[1:]), -torch.inf)
+        return with_context(points[scores.argmax(), None], context)

@@ -1,49 +1,33 @@
 """A Box described in a YAML file of named factors and constraints."""
 
-import ast
-import itertools
 import math
-import operator
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from ..._domain.box import Box
 from ..._io.plain_yaml import fields, listed, load_document, number
 from ..._io.tables.files import read_text
+from .constraints import read_constraints
 
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
-}
-
-
-class _Expression(NamedTuple):
-    """`degree` is 0 for a constant, 1 if linear in the factors, and 2 for anything else."""
-
-    evaluate: Callable[[Tensor], Tensor]
-    degree: int
+_KEYS = "min", "max", "step", "log", "fixed", "levels", "categories"
+_FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def read_factors(path: Path, encoding: str | None) -> tuple[Box, list[str], dict[int, list[str]]]:
     """The box, the factors' names, and the labels of each categorical column."""
-    document = load_document(read_text(path, encoding)[0], str(path), ["factors"], ["constraints"])
+    text = read_text(path, encoding)[0]
+    document = load_document(text, str(path), ["factors"], ["constraints", "at_most"])
     factors = document["factors"]
     if not isinstance(factors, dict) or not factors:
         raise ValueError(
             f"{path}: factors must map each name to its range, as in a: {{min: 0, max: 1}}."
         )
     names, bounds, levels, categories = list(factors), [], {}, {}
+    steps, log = {}, []
     for column, (name, description) in enumerate(factors.items()):
         where = f"{path}: factor {name!r}"
-        entry = fields(description, where, (), ("min", "max", "fixed", "levels", "categories"))
-        keys = sorted(entry)
+        entry = fields(description, where, (), _KEYS)
+        keys = sorted(entry.keys() - {"step", "log"})
         if keys == ["categories"]:
             categories[column] = list(dict.fromkeys(map(str, listed(entry["categories"], where))))
             values = levels[column] = [float(code) for code in range(len(categories[column]))]
@@ -60,79 +44,54 @@ def read_factors(path: Path, encoding: str | None) -> tuple[Box, list[str], dict
         if not all(map(math.isfinite, values)):
             raise ValueError(f"{where} has the values {values}. Use finite numbers.")
         bounds.append((min(values), max(values)))
+        if "step" in entry:
+            steps[column] = _step(entry, *bounds[-1], where)
+        if "log" in entry and _is_log(entry, min(values), where):
+            log.append(column)
 
     rules = document.get("constraints")
     rules = [] if rules is None else listed(rules, f"{path}: constraints")
     numeric = {name: column for column, name in enumerate(names) if column not in categories}
     lower, upper = zip(*bounds, strict=True)
-    box = Box(lower, upper, levels=levels, **_constraints(rules, numeric, len(names), path))
-    return box, names, categories
+    limits = read_constraints(rules, numeric, len(names), path)
+    if "at_most" in document:
+        limits["at_most"] = _at_most(document["at_most"], numeric, f"{path}: at_most")
+    return Box(lower, upper, levels=levels, steps=steps, log=log, **limits), names, categories
 
 
-def _constraints(rules: list[Any], names: dict[str, int], dim: int, path: Path) -> dict[str, Any]:
-    linear: dict[str, list[Tensor]] = {"equalities": [], "inequalities": []}
-    curved: list[_Expression] = []
-    for rule in rules:
-        where = f"{path}: constraint {rule!r}"
-        for excess, equal in _comparisons(str(rule), names, where):
-            if excess.degree > 1 and equal:
-                raise ValueError(f"{where} is a nonlinear equality. Use <= or >=.")
-            if excess.degree > 1:
-                curved.append(excess)
-                continue
-            with torch.enable_grad():
-                origin = torch.zeros(1, dim, dtype=torch.float64, requires_grad=True)
-                constant = excess.evaluate(origin) + 0 * origin.sum()
-                (slopes,) = torch.autograd.grad(constant.sum(), origin)
-            row = torch.cat([slopes[0], -constant.detach()])
-            linear["equalities" if equal else "inequalities"].append(row)
-    stacked = {name: torch.stack(rows) for name, rows in linear.items() if rows}
-    options: dict[str, Any] = {name: (rows[:, :-1], rows[:, -1]) for name, rows in stacked.items()}
-    if curved:
-        options["constraint"] = lambda x: torch.stack([rule.evaluate(x) for rule in curved], -1)
-    return options
-
-
-def _comparisons(rule: str, names: dict[str, int], where: str) -> list[tuple[_Expression, bool]]:
-    """Each comparison as an expression that must be at most 0, or exactly 0. Nothing is run."""
-    text = rule.replace("==", "=").replace("=", "==").replace("<==", "<=").replace(">==", ">=")
-    try:
-        tree = ast.parse(text.replace("^", "**").strip(), mode="eval").body
-    except (SyntaxError, RecursionError):
-        tree = None
-    if not isinstance(tree, ast.Compare) or not all(
-        isinstance(sign, ast.Eq | ast.LtE | ast.GtE) for sign in tree.ops
-    ):
-        raise ValueError(f"{where} cannot be read. Write one like a + b = 1 or a <= 2*b.")
-    found = []
-    sides = itertools.pairwise([tree.left, *tree.comparators])
-    for sign, (left, right) in zip(tree.ops, sides, strict=True):
-        small, large = (right, left) if isinstance(sign, ast.GtE) else (left, right)
-        excess = _compile(ast.BinOp(small, ast.Sub(), large), names, where)
-        found.append((excess, isinstance(sign, ast.Eq)))
-    return found
-
-
-def _compile(node: ast.expr, names: dict[str, int], where: str) -> _Expression:
-    if isinstance(node, ast.Constant) and type(node.value) in (int, float):
-        value = number(str(node.value), where)
-        return _Expression(lambda x: x.new_full((len(x),), value), 0)
-    if isinstance(node, ast.Name) and node.id in names:
-        column = names[node.id]
-        return _Expression(lambda x: x[:, column], 1)
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return _compile(ast.BinOp(ast.Constant(0), ast.Sub(), node.operand), names, where)
-    if not isinstance(node, ast.BinOp) or type(node.op) not in _OPERATORS:
+def _step(entry: dict[str, Any], least: float, most: float, where: str) -> float:
+    if "min" not in entry:
+        raise ValueError(f"{where} has a step, which goes with min and max. Drop it.")
+    step = number(entry["step"], f"{where}, step")
+    if not 0 < step <= (most - least) * (1 + 1e-9):
         raise ValueError(
-            f"{where} uses {ast.unparse(node)!r}. Use numbers, + - * / ^ and the numeric factors: "
-            f"{', '.join(names)}."
+            f"{where} has step {step:g}. Write the distance between values: above 0, and at most "
+            f"max − min, {most - least:g}."
         )
-    left, right = _compile(node.left, names, where), _compile(node.right, names, where)
-    apply = _OPERATORS[type(node.op)]
-    if isinstance(node.op, ast.Add | ast.Sub):
-        degree = max(left.degree, right.degree)
-    elif isinstance(node.op, ast.Mult) or (isinstance(node.op, ast.Div) and right.degree == 0):
-        degree = min(2, left.degree + right.degree)
-    else:
-        degree = 2 if left.degree or right.degree else 0
-    return _Expression(lambda x: apply(left.evaluate(x), right.evaluate(x)), degree)
+    return step
+
+
+def _is_log(entry: dict[str, Any], least: float, where: str) -> bool:
+    if (log := _FLAGS.get(str(entry["log"]).lower())) is None:
+        raise ValueError(f"{where} has log {entry['log']!r}. Write true or false.")
+    if log and "categories" in entry:
+        raise ValueError(f"{where} has categories, which have no scale. Drop log.")
+    if log and least <= 0:
+        raise ValueError(
+            f"{where} goes down to {least:g}, but a log scale needs values above 0. "
+            "Raise that, or drop log."
+        )
+    return log
+
+
+def _at_most(description: Any, numeric: dict[str, int], where: str) -> tuple[list[int], int]:
+    entry = fields(description, where, ("count", "of"))
+    count, names = number(entry["count"], f"{where}, count"), listed(entry["of"], f"{where}, of")
+    if count < 0 or not count.is_integer():
+        raise ValueError(f"{where} has count {count:g}. Write a whole number, 0 or more.")
+    for name in names:
+        if str(name) not in numeric or names.count(name) > 1:
+            raise ValueError(
+                f"{where} lists {name!r}. List numeric factors, each once: {', '.join(numeric)}."
+            )
+    return [numeric[name] for name in names], int(count)

@@ -11,11 +11,11 @@ from .ascent import nearest_feasible
 from .box import Box
 from .listing import empty_region
 from .listing import finite_points as finite_points
-from .listing import level_combinations as level_combinations
 from .moves import repaired, tied_levels, uniform
 from .rows import first_occurrences
 
 _VERTEX_SOLVES = 96
+_PLENTY = 32  # feasible points among 256 proposals
 _MOST_NODES = 2000  # of a search among whole numbers of steps
 
 
@@ -27,7 +27,10 @@ class Sampler:
         linear = box._half_spaces()[0]
         self._linear = linear.any(0)  # the columns that enter a linear constraint
         # Levels that enter a linear constraint decide which polytope the other columns lie in.
+        # With too many combinations to visit, they are drawn as ranges, and rounded like steps.
         self._tied = tied_levels(box)
+        self._combinations = math.prod(len(box.levels[column]) for column in self._tied)
+        self._grouped = self._tied if self._combinations <= _VERTEX_SOLVES else []
         self._vertices = self._find_vertices() if len(linear) else []
         self._anchors = self._find_anchors()
 
@@ -54,11 +57,14 @@ class Sampler:
         """An optimiser reaches a curved boundary, and a region too small to hit by chance."""
         box = self._box
         found = [box.lower.new_empty(0, box.dim)]
-        if self._vertices and (box._steps or box.at_most):
+        if self._vertices and (box._steps or box.at_most or self._tied != self._grouped):
             found.append(self._rare_points())
         if box.constraint is not None and box._ranged.any():
             tried = torch.cat([*found, self._shuffled(self._propose(256))])
-            outside = tried[~box.contains(tried)][: 16 + 4 * box.dim]
+            inside = box.contains(tried)
+            # Such solves are slow, and often fail on the wrong columns, so are kept for need.
+            spared = (box._steps or box.at_most or box.log) and inside.sum() >= _PLENTY
+            outside = tried[~inside][: 4 if spared else 16 + 4 * box.dim]
             found += [nearest_feasible(box, point) for point in outside]
         return torch.cat(found)
 
@@ -66,10 +72,10 @@ class Sampler:
         """Where rounding seldom meets the linear constraints, solve for whole steps."""
         box = copy.copy(self._box)
         box.constraint, found = None, self._propose(256)
-        if box.contains(found).sum() >= 32:
+        if box.contains(found).sum() >= _PLENTY:
             return found[:0]
         solved = (
-            self._vertex(box.lower, box.upper, exact=True) for _ in range(_VERTEX_SOLVES // 3)
+            self._vertex(box.lower, box.upper, exact=True) for _ in range(_VERTEX_SOLVES // 6)
         )
         found = repaired(box, torch.stack([found[0], *(v for v in solved if v is not None)]))
         return found[self._box.contains(found)]
@@ -109,7 +115,9 @@ class Sampler:
 
     def _mixtures(self, corners: Tensor, count: int) -> Tensor:
         """Random convex combinations of a few vertices each."""
-        most = min(len(corners), int(self._box._ranged.sum()) + 1)
+        most = min(
+            len(corners), int(self._box._ranged.sum()) + len(self._tied) - len(self._grouped) + 1
+        )
         used = (self._uniform(count, 1) ** 0.5 * most).long() + 1
         chosen = self._uniform(count, len(corners)).topk(most).indices
         weights = -self._uniform(count, most).clamp_min(1e-300).log()
@@ -122,29 +130,29 @@ class Sampler:
         """Vertices of the feasible polytope, one group for each combination of tied levels."""
         box = self._box
         groups: dict[tuple[float, ...], list[Tensor]] = {}
-        for _ in range(_VERTEX_SOLVES if self._tied else 1):
+        for _ in range(min(_VERTEX_SOLVES, 8 * self._combinations) if self._grouped else 1):
             vertex = self._vertex(box.lower, box.upper)
             if vertex is None:
                 raise empty_region("no point meets its bounds, levels and linear constraints")
-            groups.setdefault(tuple(vertex[self._tied].tolist()), [vertex])
+            groups.setdefault(tuple(vertex[self._grouped].tolist()), [vertex])
         for group in groups.values():
             lower, upper = box.lower.clone(), box.upper.clone()
-            lower[self._tied] = upper[self._tied] = group[0][self._tied]
+            lower[self._grouped] = upper[self._grouped] = group[0][self._grouped]
             solves = max(4, min(_VERTEX_SOLVES, 12 * box.dim) // len(groups))
             group += [v for _ in range(solves) if (v := self._vertex(lower, upper)) is not None]
         return [torch.stack(group).unique(dim=0) for group in groups.values()]
 
     def _vertex(self, lower: Tensor, upper: Tensor, *, exact: bool = False) -> Tensor | None:
-        """Minimise a random linear function; each tied level has a 0/1 variable of its own.
+        """Minimise a random linear function; each grouped level has a 0/1 variable of its own.
 
-        If `exact`, steps are whole, and each column of `at_most` has a 0/1 variable too.
+        If `exact`, steps are whole, and all tied levels and columns of `at_most` have one too.
         """
         from scipy.optimize import Bounds, LinearConstraint, milp
 
         box = self._box
         # x = origin + basis·u, with every u from 0 to `most`.
         origin, span = lower.clone(), upper - lower
-        open_levels = [column for column in self._tied if span[column] > 0]
+        open_levels = [c for c in (self._tied if exact else self._grouped) if span[c] > 0]
         origin[open_levels], span[open_levels] = 0.0, 0.0
         unit = torch.eye(box.dim).to(span)
         blocks = [unit[:, column, None] * box.levels[column] for column in open_levels]
@@ -180,7 +188,7 @@ class Sampler:
             options={"node_limit": _MOST_NODES, "mip_rel_gap": 0.5} if exact else {},
         )
         if exact and found.status == 2:
-            raise empty_region("no point meets its steps, at_most and linear constraints together")
+            raise empty_region("no point meets its levels, steps, at_most and linear constraints")
         if found.x is None:
             return None
         solution = np.where(whole, found.x.round(), found.x)

@@ -15,7 +15,9 @@ from torch import Tensor
 from ..._domain.box import Box
 from ..._domain.envelope import Envelope
 from ..._domain.limits import REPEATS
-from ..._domain.sampling import Sampler, level_combinations
+from ..._domain.listing import level_combinations
+from ..._domain.moves import repaired
+from ..._domain.sampling import Sampler
 from ..._util.clock import Clock
 from ..criteria.base import Criterion
 from ..pool import Observed, Pool
@@ -23,6 +25,7 @@ from .certificate import Bounds, Certificate, prior_certificate
 from .relaxation import Goal, Relaxation, Tangent
 
 _MOST_COMBINATIONS = 4096
+_FEW_COMBINATIONS = 256  # beyond this, a stepped column is cheaper to cover as a range
 _MOST_CORNERS = 2**21
 
 
@@ -38,8 +41,8 @@ class BoxRelaxation(Relaxation):
         generator: torch.Generator,
     ) -> None:
         super().__init__(sample, REPEATS, picks, generator)
-        self._box, self._criterion = box, criterion
-        self.envelope = criterion.envelope(box)
+        self._box, self._cover, self._criterion = box, _cover(box), criterion
+        self.envelope = criterion.envelope(self._cover)
 
     def prior(self) -> Certificate:
         if self.envelope is None:
@@ -87,7 +90,7 @@ class BoxRelaxation(Relaxation):
         clock: Clock,
     ) -> tuple[Certificate, Tensor]:
         """The certificate of `tangent` on the box, and the points where the sample was too thin."""
-        box, at, widest = self._box, tangent.at, self._widest(envelope)
+        box, at, widest = self._cover, tangent.at, self._widest(envelope)
 
         def certificate(deviation: float) -> Certificate:
             highest = torch.full_like(widest.prior, at.limit * deviation**2)
@@ -109,7 +112,19 @@ class BoxRelaxation(Relaxation):
         if unresolved or not goal.score(certificate(hope)) < goal.score(rival):
             return rival, widest.points[:0]
         largest, peaks = largest_deviation(deviation, box, envelope, seen, evaluations, clock)
-        return certificate(largest), peaks
+        # Weights may rest only on the box's own points: lower bounds are made from them too.
+        peaks = repaired(self._box, peaks)
+        return certificate(largest), peaks[self._box.contains(peaks)]
+
+
+def _cover(box: Box) -> Box:
+    """A region that holds the box, in which all but its coarsest steps are filled in."""
+    counts = {c: (box.upper - box.lower)[c].item() / step + 1 for c, step in box.steps.items()}
+    combinations: float = math.prod(map(len, box.levels.values()))
+    order = sorted(counts, key=counts.__getitem__)
+    return box._without_steps(
+        c for c in order if (combinations := combinations * counts[c]) > _FEW_COMBINATIONS
+    )
 
 
 def certify_box(
@@ -219,7 +234,8 @@ def largest_deviation(
 
 
 def _may_be_feasible(box: Box, lows: Tensor, sides: Tensor) -> Tensor:
-    """False only for cells that lie wholly outside a linear constraint."""
+    """False only for cells that lie wholly outside a linear constraint, or `at_most`."""
     matrix, right = box._half_spaces()
     least = lows @ matrix.T + matrix.clamp_max(0) @ sides
-    return (least <= right + 2 * box._slack(matrix)).all(1)
+    feasible = (least <= right + 2 * box._slack(matrix)).all(1)
+    return feasible & ((lows > box._unused).sum(1) <= (box.at_most or ((), 0))[1])

@@ -1,6 +1,7 @@
 """Designs in a box: greedy starts on samples, gradient ascent, and exchanges to leave ruts."""
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from ..._util.errors import PrecisionWarning
 from ..bounds.box_bound import certify_box
 from ..bounds.certificate import Bounds
 from ..criteria.base import Criterion
+from ..criteria.function import UserFunction
 from ..pool import Observed, Pool
 from ..report import continuous_design, make_design
 from ..result import Design
@@ -162,10 +164,19 @@ class BoxSearch:
             return own
         pool = self._pool_after(own, self._sample(max(1024, 16 * self._size)))
         first = [0] if randomly and len(pool) else list(range(len(own)))
-        run = run_greedy(pool, self._size, self._limits, Clock(), start=first)
+        run = run_greedy(self._to_spread(pool), self._size, self._limits, Clock(), start=first)
         if self._plain:  # ascent does the same work faster
             return pool.points[run.picks]
         return pool.points[self._swap(pool, Draft.of(pool, run), 1e9).picks]
+
+    def _to_spread(self, pool: Pool) -> Pool:
+        """Greedy only spreads out the start for a user's function, so it needs the box's scale."""
+        box, criterion = self._box, self._criterion
+        if not (box.log and isinstance(criterion, UserFunction)) or self._limits.spacing:
+            return pool
+        given = box._on_scale(criterion.given.points.clamp(box.lower, box.upper))
+        scaled = replace(criterion, given=Observed(given, criterion.given.noise))
+        return scaled.pool(box._on_scale(pool.points), self._noise)
 
     def _swap(self, pool: Pool, draft: Draft, effort: float) -> Draft:
         return Exchange(pool, self._size, self._limits, self._clock, effort).improve(draft)

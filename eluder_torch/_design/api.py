@@ -12,17 +12,18 @@ from .._gain.layers import InformationGain, TargetGain
 from .._util.checks import (
     TensorLike,
     as_points,
-    as_pool,
 )
 from .._util.clock import Clock
 from .._util.memory import limited
 from .._util.modes import detached
+from .._util.sparse import is_sparse
 from .distributed.footprint import Footprint
 from .distributed.large_search import greedy_in_rounds, require_same_problem
 from .distributed.ranks import Ranks
 from .optimal import optimal_design
-from .problem import check_candidates, check_limits
+from .problem import check_limits
 from .result import Design
+from .rows import as_rows, with_attributes
 from .search.pool_search import greedy_on_pool
 
 if TYPE_CHECKING:
@@ -57,7 +58,9 @@ def greedy_design(
     bound is the one that greedy's own increments give; `maximize_gain` finds a tighter one.
 
     Args:
-        candidates: The pool, shape (N, d).
+        candidates: The pool, shape (N, d). Sparse rows, from torch or SciPy, are never made dense
+            all at once, and the design's points are then a sparse tensor. `given` and `targets`
+            may be sparse too.
         size: How many points to pick. With a budget, the most.
         kernel: Any GPyTorch kernel; for a batch, the gain is their mean. None is the inner product.
         noise: The noise variance: a number, or one value a candidate.
@@ -100,14 +103,16 @@ def greedy_design(
                 )
             if quotas is not None and ranks.size > 1:
                 raise ValueError("quotas work within one process. Drop them, or drop group.")
-            points = as_pool(candidates, "candidates")
-            limits = check_limits(points, replace, min_spacing, costs, budget, quotas)
+            if is_sparse(candidates) and ranks.size > 1:
+                raise TypeError("Sparse candidates work within one process. Drop group.")
             layer = _layer(kernel, noise, targets, target_noise)
-            checked = check_candidates(layer, points, size, limits, given, given_noise, forbidden)
+            rows = as_rows(layer, candidates, "candidates", given)
+            limits = check_limits(rows.points, replace, min_spacing, costs, budget, quotas)
+            checked = rows.checked(size, limits, given_noise, forbidden)
         if ranks.size == 1 and Footprint(checked).fits():
-            return greedy_on_pool(checked.problem(greedy=True), clock)
+            return rows.restored(greedy_on_pool(checked.problem(greedy=True), clock))
         require_same_problem(checked, kernel, ranks)
-        return greedy_in_rounds(checked, ranks, clock)
+        return rows.restored(greedy_in_rounds(checked, ranks, clock))
 
 
 def _layer(
@@ -116,6 +121,9 @@ def _layer(
     targets: TensorLike | None,
     target_noise: TensorLike | None,
 ) -> InformationGain | TargetGain:
+    if is_sparse(targets):  # the layer itself takes only dense ones
+        layer = TargetGain([[0.0]], kernel, noise=noise, target_noise=target_noise)
+        return with_attributes(layer, targets=targets)
     if targets is not None:
         return TargetGain(targets, kernel, noise=noise, target_noise=target_noise)
     if target_noise is not None:
@@ -153,7 +161,7 @@ def maximize_gain(
     This is `optimal_design` for log det(I + K/noise). With `replace=True` the best gain is γ_T.
 
     Args:
-        domain: Candidates (N, d), or a `Box`.
+        domain: Candidates (N, d), which may be sparse as in `greedy_design`, or a `Box`.
         size: How many points to pick. With a budget, the most.
         kernel: Any GPyTorch kernel; for a batch, the gain is their mean. None is the inner product.
         noise: The noise variance: a number, or on a pool one value a candidate, shape (N,).

@@ -9,7 +9,7 @@ from .._domain.box import Box
 from .._domain.limits import Limits
 from .._domain.quotas import Quotas
 from .._domain.sampling import finite_points
-from .._util.checks import TensorLike, as_count, as_indices, as_points_like, as_pool, require_flag
+from .._util.checks import TensorLike, as_count, as_indices, as_points_like, require_flag
 from .._util.clock import Clock
 from .._util.memory import limited
 from .._util.modes import detached
@@ -17,8 +17,9 @@ from .._util.seeds import make_generator
 from .criteria.accept import Setting, as_criterion
 from .distributed.footprint import Footprint
 from .distributed.large_search import maximize_in_parts
-from .problem import check_candidates, check_limits, require_room
+from .problem import check_limits, require_room
 from .result import Design
+from .rows import as_rows
 from .search.box_search import BoxSearch, check_start
 from .search.pool_search import maximize_on_pool
 
@@ -56,7 +57,7 @@ def optimal_design(
             gradient. NaN counts as the worst value. Under a budget it must take fewer rows too,
             and points are added while any fits. It gets `given` as a keyword argument, if it has
             one of that name; otherwise `given` serves `min_spacing` alone.
-        domain: Candidates (N, d), or a `Box`.
+        domain: Candidates (N, d), or a `Box`. With a layer they may be sparse; see `greedy_design`.
         size: How many points to pick. With a budget, the most.
         given: Existing and pending points (m, d). Values and bounds count only what is added.
         given_noise: Their noise, a number or shape (m,). By default `noise`, if that is a number.
@@ -122,17 +123,17 @@ def optimal_design(
 
     assert candidates is not None
     with limited(memory_limit):
-        points = as_pool(candidates, "domain")
-        limits = check_limits(points, replace, min_spacing, costs, budget, quotas)
-        pool = check_candidates(criterion, points, size, limits, given, given_noise, forbidden)
-        first = None if start is None else as_indices(start, "start", len(points))
+        rows = as_rows(criterion, candidates, "domain", given)
+        limits = check_limits(rows.points, replace, min_spacing, costs, budget, quotas)
+        pool = rows.checked(size, limits, given_noise, forbidden)
+        first = None if start is None else as_indices(start, "start", len(rows.points))
         settings = first, restarts, certify is not False, generator, clock
         if Footprint(pool, swaps=True).fits():
             design = maximize_on_pool(pool.problem(), *settings)
         else:
             design = maximize_in_parts(pool, *settings)
     if box is None:
-        return design
+        return rows.restored(design)
     continuous = design.continuous and dataclasses.replace(design.continuous, indices=None)
     return dataclasses.replace(design, indices=None, continuous=continuous)
 

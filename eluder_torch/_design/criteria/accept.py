@@ -63,17 +63,24 @@ _LAYERS: dict[Any, Callable[[Any, Covariance, Observed], Criterion]] = {
 }
 
 
+def is_known_layer(criterion: Any) -> bool:
+    """Whether it computes just what one of the library's layers does."""
+    known = getattr(getattr(criterion, "forward", None), "__func__", None) in _LAYERS
+    return known and not (criterion._forward_hooks or criterion._forward_pre_hooks)
+
+
 def as_criterion(criterion: Any, setting: Setting) -> tuple[Criterion, Tensor]:
     """Also returns the noise: one variance, or one a candidate."""
     like = setting.points[:1].double()
     seen = as_points_like(setting.given, "given", like, "the domain", batched=False).detach()
-    build = _LAYERS.get(getattr(getattr(criterion, "forward", None), "__func__", None))
-    if build is None or criterion._forward_hooks or criterion._forward_pre_hooks:
+    if not is_known_layer(criterion):
         return _function(criterion, seen, setting), like.new_ones(1)
     stated = as_number(criterion.noise, "noise (on a Box)") if setting.on_box else criterion.noise
     noise = as_noise(stated, "noise", setting.points, batched=False).detach()
     seen_noise = as_given_noise(setting.given_noise, seen, noise, batched=False).detach()
-    covariance = as_covariance(criterion.kernel, like, frozen=True)
+    build, covariance = _LAYERS[criterion.forward.__func__], criterion.kernel
+    if not isinstance(covariance, Covariance):  # that of sparse rows is ready
+        covariance = as_covariance(covariance, like, frozen=True)
     if build is not _gain and (covariance.batch_shape or covariance.outputs > 1):
         raise ValueError(
             f"kernel has batch shape {covariance.batch_shape} and {covariance.outputs} outputs a "

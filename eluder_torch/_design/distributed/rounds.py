@@ -5,11 +5,12 @@ that was not listed could win, and every shard takes the picks in. The picks are
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 from torch import Tensor
 
+from ..._domain.limits import Limits
 from ..._util.clock import Clock
 from ..bounds.certificate import Bounds, Certificate
 from ..pool import Observed
@@ -51,7 +52,8 @@ class Rounds:
     ) -> None:
         self._candidates, self._size, self._plan = candidates, size, plan
         self._ranks, self._first, self._clock = ranks, first, clock
-        self._limits = SharedLimits(**vars(candidates.limits), ranks=ranks)
+        stated = {part.name: getattr(candidates.limits, part.name) for part in fields(Limits)}
+        self._limits = SharedLimits(**stated, ranks=ranks)
         self._submodular = candidates.criterion.submodular
         self._bounds = Bounds.unknown(size, candidates.noise)
 

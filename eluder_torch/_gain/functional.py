@@ -12,6 +12,7 @@ from .feature_form import feature_gain, feature_increments
 from .fused import fused_gain
 from .kernel_form import kernel_gain
 from .logdet import METHODS, Method
+from .padding import check_padded_request, unpacked
 from .request import GainRequest, check_request
 
 
@@ -24,6 +25,7 @@ def information_gain(
     given: TensorLike | None = None,
     given_noise: TensorLike | None = None,
     method: Method = "auto",
+    mask: TensorLike | None = None,
 ) -> Tensor:
     """Return log det(I + K/noise) in nats: twice the mutual information of a Gaussian process.
 
@@ -39,6 +41,8 @@ def information_gain(
         given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to `noise`,
             unless that is per point.
         method: "slogdet", "cholesky" or "qr". "auto" takes the fastest that is safe.
+        mask: For padded sets: boolean (..., n), True for the rows of `x` that count. The others,
+            and their noise, may hold NaN. They get no gradient.
 
     Returns:
         The gain, shape (...), in the dtype of `x` (float32 for half types).
@@ -48,9 +52,14 @@ def information_gain(
         1.3863
         >>> round(et.information_gain([[1, 0]], noise=1, given=[[1, 0]]).item(), 4)  # log 1.5
         0.4055
+        >>> round(et.information_gain([[1], [torch.nan]], noise=1, mask=[True, False]).item(), 4)
+        0.6931
     """
     require_choice(method, "method", METHODS)
-    request, dtype = check_request(x, kernel, noise, given, given_noise)
+    if mask is None:
+        request, dtype = check_request(x, kernel, noise, given, given_noise)
+    else:
+        request, dtype, _ = check_padded_request(x, kernel, noise, given, given_noise, mask)
     return gain_of(request, method).to(dtype)
 
 
@@ -62,6 +71,7 @@ def gain_increments(
     noise: TensorLike,
     given: TensorLike | None = None,
     given_noise: TensorLike | None = None,
+    mask: TensorLike | None = None,
 ) -> Tensor:
     """Return what each point adds to the gain, after `given` and the points before it.
 
@@ -75,6 +85,8 @@ def gain_increments(
         given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
         given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to `noise`,
             unless that is per point.
+        mask: For padded sets: boolean (..., n), True for the rows of `x` that count. The others,
+            and their noise, may hold NaN. They get no gradient, and an increment of 0.
 
     Returns:
         The increments in nats, shape (..., n), exact up to float64 rounding.
@@ -83,8 +95,11 @@ def gain_increments(
         >>> et.gain_increments([[1, 0], [1, 0]], noise=1).exp().round(decimals=4).tolist()
         [2.0, 1.5]
     """
-    request, dtype = check_request(x, kernel, noise, given, given_noise)
-    return increments_of_points(request).to(dtype)
+    if mask is None:
+        request, dtype = check_request(x, kernel, noise, given, given_noise)
+        return increments_of_points(request).to(dtype)
+    request, dtype, kept = check_padded_request(x, kernel, noise, given, given_noise, mask)
+    return unpacked(increments_of_points(request), kept).to(dtype)
 
 
 def gain_of(request: GainRequest, method: Method = "auto") -> Tensor:

@@ -67,7 +67,12 @@ class InformationGain(GainLayer):
         self.method = method
 
     def forward(
-        self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
+        self,
+        x: TensorLike,
+        given: TensorLike | None = None,
+        given_noise: TensorLike | None = None,
+        *,
+        mask: TensorLike | None = None,
     ) -> Tensor:
         """Return the gain of `x`.
 
@@ -76,6 +81,8 @@ class InformationGain(GainLayer):
             given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
             given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to the
                 layer's, unless that is per point.
+            mask: For padded sets: boolean (..., n), True for the rows of `x` that count. The
+                others may hold NaN. They add nothing, and get no gradient.
 
         Returns:
             The gain in nats, shape (...).
@@ -84,7 +91,9 @@ class InformationGain(GainLayer):
             >>> et.InformationGain(noise=1)([[1, 0], [0, 1]]).exp().round().item()
             4.0
         """
-        return information_gain(x, method=self.method, **self._arguments(given, given_noise))
+        return information_gain(
+            x, method=self.method, mask=mask, **self._arguments(given, given_noise)
+        )
 
 
 class GainIncrements(GainLayer):
@@ -102,7 +111,12 @@ class GainIncrements(GainLayer):
     """
 
     def forward(
-        self, x: TensorLike, given: TensorLike | None = None, given_noise: TensorLike | None = None
+        self,
+        x: TensorLike,
+        given: TensorLike | None = None,
+        given_noise: TensorLike | None = None,
+        *,
+        mask: TensorLike | None = None,
     ) -> Tensor:
         """Return what each point adds, after `given` and the points before it.
 
@@ -111,6 +125,8 @@ class GainIncrements(GainLayer):
             given: Points already observed, shape (..., m, d). Only what `x` adds is counted.
             given_noise: Their noise variance: a number, (..., m) or (..., 1). It defaults to the
                 layer's, unless that is per point.
+            mask: For padded sets: boolean (..., n), True for the rows of `x` that count. The
+                others may hold NaN. They add nothing, and get no gradient.
 
         Returns:
             The increments in nats, shape (..., n).
@@ -119,7 +135,7 @@ class GainIncrements(GainLayer):
             >>> et.GainIncrements(noise=1)([[1, 0], [0, 2]]).exp().round().tolist()
             [2.0, 5.0]
         """
-        return gain_increments(x, **self._arguments(given, given_noise))
+        return gain_increments(x, mask=mask, **self._arguments(given, given_noise))
 
 
 class TargetGain(GainLayer):

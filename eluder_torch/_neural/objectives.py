@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._covariance.recognise import Kernel, require_kernel
 from .._dimension.width import width_unit
 from .._gain.functional import gain_increments, information_gain
+from .._gain.padding import as_mask
 from .._util.checks import (
     TensorLike,
     as_number,
@@ -34,29 +35,47 @@ class _Objective(nn.Module):
         self.kernel, self.normalize, self.gather = kernel, normalize, bool(gather)
 
     @eager
-    def forward(self, features: TensorLike) -> Tensor:
+    def forward(self, features: TensorLike, *, mask: TensorLike | None = None) -> Tensor:
         """Evaluate the objective on a batch, in float64.
 
         Args:
-            features: One row for each input, shape (n, p). They must be finite.
+            features: One row for each input, shape (n, p). With `mask` they may also be padded
+                sets (..., n, p), each of which is normalised and scored on its own.
+            mask: Boolean (..., n), True for the rows that count, which must be finite. The others
+                may hold NaN, and get no gradient.
 
         Returns:
-            A scalar with a gradient, in the dtype of `features`, or float32 for half types.
+            A scalar with a gradient, or for sets shape (...), in the dtype of `features` (float32
+            for half types).
         """
         x = as_tensor(features, "features")
-        if x.ndim != 2:
+        if x.ndim < 2 or (x.ndim > 2 and mask is None):
             raise ValueError(
                 f"features must have shape (batch, features), got {tuple(x.shape)}. Flatten or "
-                "pool them, as in features.flatten(1)."
+                "pool them, as in features.flatten(1), or pass a mask if they are several sets."
             )
-        rows = x.double()
+        rows, kept = x.double(), None if mask is None else as_mask(mask, x, "features")
+        if kept is not None:
+            rows = rows.where(kept[..., None], 0.0)
+        if self.gather and rows.ndim > 2:
+            raise ValueError(
+                f"gather=True joins the rows of one set, but features and mask make sets of shape "
+                f"{tuple(rows.shape)}. Pass gather=False, or features[mask] to pool all the rows."
+            )
         if self.gather and world_size() > 1:
-            rows = GatherRows.apply(rows)  # type: ignore[no-untyped-call]
+            rows, kept = GatherRows.apply(rows if kept is None else rows[kept]), None  # type: ignore[no-untyped-call]
         # After gathering, so that every rank raises and none is left waiting.
         require_finite(rows, "features", "Check the network's weights, and that input.")
-        return self._value(normalized(rows, self.normalize)).to(result_dtype(x))
+        return self._value(self._normalized(rows, kept), kept).to(result_dtype(x))
 
-    def _value(self, rows: Tensor) -> Tensor:
+    def _normalized(self, rows: Tensor, kept: Tensor | None) -> Tensor:
+        if kept is None or rows.numel() == 0:
+            return normalized(rows, self.normalize)
+        kept = kept.expand(rows.shape[:-1])
+        sets = rows[kept].split(kept.sum(-1).flatten().tolist())
+        return rows.index_put((kept,), torch.cat([normalized(s, self.normalize) for s in sets]))
+
+    def _value(self, rows: Tensor, kept: Tensor | None) -> Tensor:
         raise NotImplementedError
 
 
@@ -94,8 +113,8 @@ class GainRegularizer(_Objective):
     def extra_repr(self) -> str:
         return f"noise={self.noise:g}, normalize={self.normalize!r}, gather={self.gather}"
 
-    def _value(self, rows: Tensor) -> Tensor:
-        return -information_gain(rows, kernel=self.kernel, noise=self.noise)
+    def _value(self, rows: Tensor, kept: Tensor | None) -> Tensor:
+        return -information_gain(rows, kernel=self.kernel, noise=self.noise, mask=kept)
 
 
 class SoftEluderDimension(_Objective):
@@ -147,7 +166,8 @@ class SoftEluderDimension(_Objective):
         names = ("epsilon", "radius", "temperature", "normalize", "gather")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _value(self, rows: Tensor) -> Tensor:
+    def _value(self, rows: Tensor, kept: Tensor | None) -> Tensor:
         noise = width_unit(self.epsilon, self.radius)
-        ratios = gain_increments(rows, kernel=self.kernel, noise=noise).expm1()
-        return torch.sigmoid(ratios.clamp_min(1e-300).log() / self.temperature).sum(-1)
+        ratios = gain_increments(rows, kernel=self.kernel, noise=noise, mask=kept).expm1()
+        counts = torch.sigmoid(ratios.clamp_min(1e-300).log() / self.temperature)
+        return (counts if kept is None else counts * kept).sum(-1)

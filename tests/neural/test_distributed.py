@@ -48,6 +48,7 @@ def test_uneven_ranks(tmp_path):
             assert gains == approx(dict.fromkeys(names, math.log(15)))
         assert found["skips"] == 4
         assert (found["function"], -found["loss"]) == approx((math.log(15),) * 2)
+        assert found["padded loss"] == found["loss"]
         assert max(found["gradient errors"]) < 1e-12
         assert "shapes cannot be multiplied" in found["failure"]
     assert first["fit"] == second["fit"]

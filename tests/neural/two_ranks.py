@@ -68,13 +68,16 @@ def monitored():
     return found | {"skips": sum("skipped 'one broken'" in str(w.message) for w in caught)}
 
 
-def gradient_error(kind, **options):
+def gradient_error(kind, padding=0, **options):
     """Between DDP on uneven shards, and one process on the whole batch."""
     torch.manual_seed(0)
     network, x = nn.Linear(3, 4).double(), torch.randn(7, 3).double()
     (expected,) = torch.autograd.grad(kind(**options)(network(x)), network.weight)
     parallel = nn.parallel.DistributedDataParallel(network)
-    kind(**options, gather=True)(parallel(x.split(5)[RANK])).backward()
+    own = parallel(x.split(5)[RANK])
+    if padding:  # on one rank alone
+        own = torch.nn.functional.pad(own, (0, 0, padding, 0), value=math.nan)
+    kind(**options, gather=True)(own, mask=own[:, 0].isfinite() if padding else None).backward()
     return ((network.weight.grad - expected).norm() / expected.norm()).item()
 
 
@@ -90,9 +93,13 @@ if __name__ == "__main__":
     whole = et.neural.measure_features(nn.Identity(), "", SHARD, epsilon=2, gather=True)
     found["function"] = whole.information_gain
     found["loss"] = et.neural.GainRegularizer(noise=1, normalize="none", gather=True)(SHARD).item()
+    padded = torch.nn.functional.pad(SHARD, (0, 0, RANK, 2), value=math.nan)
+    regularizer = et.neural.GainRegularizer(noise=1, normalize="none", gather=True)
+    found["padded loss"] = regularizer(padded, mask=padded[:, 0].isfinite()).item()
     found["gradient errors"] = [
         gradient_error(et.neural.GainRegularizer, noise=0.1, normalize="centered"),
         gradient_error(et.neural.SoftEluderDimension, epsilon=1.0),
+        gradient_error(et.neural.GainRegularizer, 3 * RANK, noise=0.1, normalize="centered"),
     ]
     found["failure"] = failure_on_one_rank()
     torch.distributed.destroy_process_group()

@@ -29,14 +29,20 @@ def collapse():
 
 
 def active():
-    header("Features", "By gain", "At random", "Seeds won, of 10")
+    causes = {
+        "Misclassified, of 80": "picks_misclassified",
+        "Rarest class": "labels_of_rarest_class",
+    }
+    header("Features", "By gain", "At random", "Seeds won, of 10", *causes)
     for name, flags in {
-        "gradients of the head": [],
+        "last hidden layer, scored by doubt": [],
+        "gradients of the head": ["--layer=null", "--noise=1"],
         "last hidden layer": ["--layer=encoder", "--noise=0.01"],
     }.items():
         found = list(runs(active_learning, "active_learning", 10, *flags))
         scores = (mean(run[key] for run in found) for key in ("accuracy", "random_accuracy"))
-        row(name, *scores, sum(run["accuracy"] > run["random_accuracy"] for run in found))
+        won = sum(run["accuracy"] > run["random_accuracy"] for run in found)
+        row(name, *scores, won, *(mean((run[key] for run in found), 1) for key in causes.values()))
 
 
 def bandit():

@@ -21,7 +21,8 @@ class Config(recipe.BaseConfig):
         labels: The number of labels at the end.
         per_round: Labels in each round. The first round's are random.
         steps: Optimiser steps for each classifier.
-        layer: Whose outputs are the features; null takes the gradients of the head.
+        layer: "auto" takes the head's inputs, scored by the classifier's doubt. Without scores, a
+            layer's name takes its outputs, and null the gradients of the head.
         noise: The noise of `select_batch`.
     """
 
@@ -49,22 +50,25 @@ def run(config: Config) -> dict[str, Any]:
         return model
 
     labeled = torch.arange(min(config.per_round, config.labels))
-    model = trained(labeled)
+    model, surprises = trained(labeled), 0
     while size := min(config.per_round, config.labels - len(labeled)):
         picks = et.neural.select_batch(
             model,
-            layer,
+            None if layer == "auto" else layer,
             pool,
             size,
             noise=config.noise,
             labeled=labeled,
             normalize="rows" if config.layer else "none",
         )
+        surprises += int((model(x[picks]).argmax(1) != y[picks]).sum())
         labeled = torch.cat([labeled, picks])
         model = trained(labeled)
     return {
         "accuracy": model.accuracy(test_x, test_y),
         "random_accuracy": trained(torch.arange(config.labels)).accuracy(test_x, test_y),
+        "picks_misclassified": surprises,
+        "labels_of_rarest_class": int(y[labeled].bincount(minlength=10).min()),
         "labeled": labeled.tolist(),
     }
 

@@ -5,5 +5,5 @@ out: out/active_learning
 labels: 100
 per_round: 20
 steps: 100
-layer: null
-noise: 1.0
+layer: auto
+noise: 0.1

@@ -12,11 +12,14 @@ from .._design.result import Design
 from .._dimension.result import EluderDimension
 from .._io.drawing import BLUE, GREEN, GREY, ORANGE, drawing, printable
 from .inputs.design_request import Request
+from .inputs.model import degree_columns
 
 _MOST_DOTS = 20_000
 
 
-def draw_gain(path: Path, design: Design, refined: Design | None, name: str) -> None:
+def draw_gain(
+    path: Path, design: Design, refined: Design | None, name: str, criterion: str
+) -> None:
     """Gain against the number of points. The best gain at each size lies in the band."""
     gains = np.concatenate([[0], design.increments.cumsum(0).numpy()])
     bounds = np.concatenate([[0], design.upper_bounds.numpy()])[: len(gains)]
@@ -33,7 +36,8 @@ def draw_gain(path: Path, design: Design, refined: Design | None, name: str) -> 
         if refined is not None:
             star = len(refined.points), refined.gain
             axes.plot(*star, "*", color=ORANGE, ms=12, label="after gradient ascent")
-        axes.set(xlabel="number of points, T", ylabel="gain (nats)", xlim=(0, None), ylim=(0, None))
+        unit = "gain (nats)" if criterion == "gain" else "log(mean variance before / after)"
+        axes.set(xlabel="number of points, T", ylabel=unit, xlim=(0, None), ylim=(0, None))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right")
@@ -70,13 +74,23 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
     """A map in two dimensions, every pair of up to five, and principal components beyond."""
     source = request.source
     names, cloud = [printable(name) for name in source.names], source.points
+    for column in source.log:
+        names[column] = f"log10 {names[column]}"
     basis = None
     if len(names) > 5:
-        centre = cloud.mean(0)
-        basis = np.linalg.svd((cloud[:_MOST_DOTS] - centre).numpy(), full_matrices=False)[2][:2].T
+        centre = source.scaled(cloud).mean(0)
+        centred = source.scaled(cloud[:_MOST_DOTS]) - centre
+        basis = np.linalg.svd(centred.numpy(), full_matrices=False)[2][:2].T
         names = [f"principal component {i + 1}" for i in range(basis.shape[1])]
 
+    latitudes, longitudes = degree_columns(source)
+    # Places on both sides of the date line are drawn together.
+    wrapped = [c for c in longitudes if latitudes and not (cloud[:, c].abs() < 90).any()]
+    wrapped = [c for c in wrapped if basis is None and cloud[:, c].min() < 0 < cloud[:, c].max()]
+
     def flat(points: Tensor) -> Any:
+        points = source.scaled(points)
+        points[:, wrapped] %= 360
         shown = points.numpy() if basis is None else (points - centre).numpy() @ basis
         return np.column_stack([shown, np.zeros(len(shown))])  # a spare column, for one dimension
 
@@ -94,6 +108,10 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
         ("refined", cloud[:0] if refined is None else refined.points, ORANGE, stars),
     ]
     pairs = list(itertools.combinations(range(len(names)), 2)) or [(0, 1)]
+    # Latitudes run up the page.
+    pairs = [
+        (b, a) if a in latitudes and basis is None and b < len(names) else (a, b) for a, b in pairs
+    ]
     across = min(len(pairs), 3 if len(pairs) < 10 else 4)
     down = math.ceil(len(pairs) / across)
     size = (7.5, 6.5) if len(pairs) == 1 else (3.4 * across, 3.1 * down + 0.8)

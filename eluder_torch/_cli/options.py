@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .. import __version__
 
-KERNELS = ("rbf", "matern12", "matern32", "matern52", "linear")
+KERNELS = ("rbf", "matern12", "matern32", "matern52", "linear", "geographic")
 
 _ROWS = """ROWS chooses rows of DATA: a yes/no column ("lake"), comparisons joined by "and"
 ("status=open and east<500"), a polygon in the first two coordinates ("inside:FILE"), or "all".
@@ -18,6 +18,10 @@ _OVERRIDES = """Any entry of a config can be overridden, as in --agent.confidenc
 --env.horizon 10 or --trainer.logger CSVLogger. A config can name code to run, so use only ones
 that you trust."""
 _OVERRIDE = re.compile(r"--(env|agent|design|trainer)\b")
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _positive(text: str) -> float:
@@ -47,6 +51,11 @@ def _counts(text: str) -> list[int]:
 
 def _positives(text: str) -> list[float]:
     return [_positive(part) for part in text.split(",")]
+
+
+def _quota(text: str) -> tuple[str | None, int]:
+    label, sign, most = text.rpartition("=")
+    return label if sign else None, _whole(most.strip())
 
 
 def _delimiter(text: str) -> str:
@@ -84,7 +93,13 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
         "--lengthscale",
         type=_positives,
         metavar="L[,L...]",
-        help="in the data's units; one, or one a column (default: a heuristic, which is printed)",
+        help="in the data's units, or km if geographic; one, or one a column (default: a "
+        "heuristic, which is printed)",
+    )
+    add(
+        "--model",
+        choices=("linear", "interactions", "quadratic", "scheffe"),
+        help="a polynomial in the factors, in place of --kernel; scheffe is for mixtures",
     )
     add("--outputscale", type=_positive, metavar="V", help="the prior variance (default: 1)")
     add("--noise", type=_positive, metavar="V", help="the noise variance")
@@ -132,6 +147,13 @@ def _add_measure(parser: argparse.ArgumentParser) -> None:
 def _add_design(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to design").add_argument
     add("--size", type=_whole, required=True, metavar="N", help="how many points to choose")
+    add(
+        "--criterion",
+        choices=("gain", "variance"),
+        default="gain",
+        help="the most information (D-optimal, the default), or the least mean variance of "
+        "predictions (I-optimal)",
+    )
     add("--replace", action="store_true", help="allow a row to be chosen more than once")
     add("--greedy", action="store_true", help="greedy search alone: faster, with a looser bound")
     add("--refine", action="store_true", help="then move the points freely in their bounding box")
@@ -156,6 +178,15 @@ def _add_design(parser: argparse.ArgumentParser) -> None:
     add("--min-spacing", type=_positive, metavar="D", help="the least distance between points")
     add("--cost", metavar="COLUMN", help="each row's cost")
     add("--budget", type=_positive, metavar="B", help="the most to spend; --size becomes a ceiling")
+    add("--quota-column", metavar="COLUMN", help="each row's label, such as its plate or region")
+    add(
+        "--quota",
+        type=_quota,
+        action="append",
+        default=[],
+        metavar="[LABEL=]N",
+        help="the most new points with that label, or with each label; can be repeated",
+    )
 
 
 def _add_bound(parser: argparse.ArgumentParser) -> None:

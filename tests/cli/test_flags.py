@@ -30,7 +30,12 @@ def test_categorical_columns_are_unordered_levels(eluder):
     [
         ("--categorical soil --normalize rows", "would distort"),
         ("--categorical soil --min-spacing 1", "categories have no distance"),
-        ("--categorical soil,x", "Every column is categorical"),
+        ("--columns soil --categorical soil --model scheffe", "two or more shares"),
+        ("--model linear --kernel rbf", "sets the kernel. Drop --kernel"),
+        ("--criterion variance --greedy", "--greedy is for --criterion gain"),
+        ("--quota 1", "need each other"),
+        ("--quota-column soil --quota peat=1", "no row has 'peat'"),
+        ("--kernel geographic", "pass --columns LATITUDE,LONGITUDE"),
         ("--categorical soil --given other.csv", "'peat' is not a category"),
         ("--encoding klingon", "klingon"),
         ("--targets other.csv --region all", "both set the targets"),

@@ -2,19 +2,25 @@
 
 import math
 from argparse import Namespace
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._design.api import greedy_design, maximize_gain
+from ..._design.optimal import optimal_design
 from ..._design.result import Design
 from ..._domain.box import Box
+from ..._gain.layers import VarianceGain
 from ..._io.tables.cells import Cell, key_of, text_of
 from ..._io.tables.write import write_table
+from ..closeness import judge
 from ..figures import draw_gain, draw_points
 from ..inputs.design_request import Request, build_request
-from ..inputs.model import describe_model
+from ..inputs.model import describe_model, on_scale
 from ..inputs.source import Source
 from ..output import Report, check_destination, deliver, watch_precision
 
@@ -35,29 +41,69 @@ def run(options: Namespace) -> None:
         if options.greedy:
             design = greedy_design(source.points, options.size, **arguments)
         else:
-            design = maximize_gain(source.domain, options.size, seed=options.seed, **arguments)
+            design = _search(options, source.domain, options.size, **arguments)
+        if source.log and design.upper_bound == math.inf:
+            design = _with_bound_in_decades(design, request, options)
 
     report = Report(data={"gain_is_estimate": estimated()})
-    _describe_request(report, request)
-    _describe_design(report, design, options, request.shared["targets"] is not None)
+    _describe_request(report, request, options)
+    _describe_design(report, design, request, options)
     _add_table(report, tables[0], source, design, shown=True)
     refined = None
     if options.refine:
         box = Box(source.points.amin(0), source.points.amax(0))
-        search = {"start": design.points, "restarts": 0, "seed": options.seed, **request.shared}
-        refined = maximize_gain(box, len(design.points) or options.size, **search)
-        how = "by gradient ascent in the bounding box"
-        report.add("Refined", f"gain {refined.gain:.6g} nats {how}")
-        report.add("  best there", _bound_in_words(refined))
-        report.data["refined"] = _fields(refined, source)
+        size = len(design.points) or options.size
+        refined = _search(options, box, size, start=design.points, restarts=0, **request.shared)
+        sentence, figures = judge(refined, request, options.criterion)
+        reached = _value_in_words(refined, figures, request.shared["noise"])
+        report.add("Refined", f"{reached}, by gradient ascent in the bounding box")
+        report.add("  how good there", sentence)
+        report.data["refined"] = _fields(refined, source) | figures
         _add_table(report, tables[1], source, refined, shown=False)
     report.data.update(_fields(design, source))
-    report.files["gain.png"] = lambda path: draw_gain(path, design, refined, source.name)
+    report.files["gain.png"] = lambda path: draw_gain(
+        path, design, refined, source.name, options.criterion
+    )
     report.files["points.png"] = lambda path: draw_points(path, request, design, refined)
     deliver(report, options)
 
 
-def _describe_request(report: Report, request: Request) -> None:
+def _search(options: Namespace, domain: Tensor | Box, size: int, **arguments: Any) -> Design:
+    if options.criterion == "gain":
+        return maximize_gain(domain, size, seed=options.seed, **arguments)
+    layer = VarianceGain(**{name: arguments.pop(name) for name in ("kernel", "noise", "targets")})
+    del arguments["target_noise"]
+    return optimal_design(layer, domain, size, seed=options.seed, **arguments)
+
+
+def _with_bound_in_decades(design: Design, request: Request, options: Namespace) -> Design:
+    """Nothing is proved of a kernel behind a logarithm, but much on the box of the logarithms.
+
+    That box leaves out the limits that involve a `log` factor, so its bound holds for the real one.
+    """
+    source, shared = request.source, request.shared
+    assert source.box is not None
+    box, log = source.box._tightened(), source.log
+    linear: dict[str, Any] = {}
+    for name in ("equalities", "inequalities"):
+        matrix, right = getattr(box, name)
+        if (kept := ~matrix[:, log].any(1)).any():
+            linear[name] = matrix[kept], right[kept]
+    levels = {c: values.log10() if c in log else values for c, values in box.levels.items()}
+    wider = Box(*source.scaled(torch.stack([box.lower, box.upper])), levels=levels, **linear)
+    moved = {n: source.scaled(shared[n]) for n in ("given", "targets") if shared[n] is not None}
+    arguments = shared | moved | {"kernel": on_scale(shared["kernel"]), "min_spacing": None}
+    found = _search(options, wider, options.size, restarts=0, **arguments)
+    return replace(
+        design,
+        upper_bound=found.upper_bound,
+        upper_bounds=found.upper_bounds,
+        certificate=found.certificate,
+        timed_out=design.timed_out or found.timed_out,
+    )
+
+
+def _describe_request(report: Report, request: Request, options: Namespace) -> None:
     noise, given, targets = (request.shared[name] for name in ("noise", "given", "targets"))
     one_noise = None if isinstance(noise, Tensor) else noise
     request.source.describe(report)
@@ -70,24 +116,21 @@ def _describe_request(report: Report, request: Request) -> None:
     }
     if any(counts.values()):
         report.add("Given", ", ".join(f"{n:,} {what}" for what, n in counts.items() if n))
-    report.data["criterion"] = "information_gain" if targets is None else "target_gain"
+    gain = "information_gain" if targets is None else "target_gain"
+    report.data["criterion"] = gain if options.criterion == "gain" else "variance_gain"
+    report.data["targets"] = counts["targets"]
 
 
-def _bound_in_words(design: Design) -> str:
-    if design.exact:
-        return "this design, proved by " + design.certificate
-    if design.upper_bound == math.inf:
-        return "no upper bound is proved for this kernel"
-    # Both are rounded the safe way.
-    step = 10.0 ** (math.floor(math.log10(design.upper_bound)) - 5)
-    bound = math.ceil(design.upper_bound / step) * step
-    share = math.floor(1000 * design.efficiency) / 10
-    return (
-        f"at most {bound:.6g} nats (by {design.certificate}), so this has at least {share:g}% of it"
-    )
+def _value_in_words(design: Design, figures: dict[str, Any], noise: float | Tensor) -> str:
+    if (variance := figures.get("mean_variance")) is None:
+        return f"{design.gain:.6g} nats"
+    if "model_terms" in figures and not isinstance(noise, Tensor):
+        return f"mean prediction variance {variance / noise:.4g} times the noise variance"
+    before = variance * math.exp(design.gain)
+    return f"mean prediction variance {variance:.4g}, down from {before:.4g}"
 
 
-def _describe_design(report: Report, design: Design, options: Namespace, aimed: bool) -> None:
+def _describe_design(report: Report, design: Design, request: Request, options: Namespace) -> None:
     chosen = f"{len(design.points)} points"
     status = "an estimate" if report.data["gain_is_estimate"] else "exact"
     if design.cost is not None:
@@ -98,10 +141,16 @@ def _describe_design(report: Report, design: Design, options: Namespace, aimed: 
     elif len(design.points) < options.size:
         chosen += f"; --size {options.size} did not fit the limits, or fewer points gave more"
     report.add("Design", chosen)
-    report.add(
-        "  gain", f"{design.gain:.6g} nats{' about the targets' if aimed else ''} ({status})"
-    )
-    report.add("  best possible", _bound_in_words(design))
+    sentence, figures = judge(design, request, options.criterion)
+    aimed = " about the targets" * (report.data["criterion"] == "target_gain")
+    reached = _value_in_words(design, figures, request.shared["noise"])
+    report.add("  gain", f"{reached}{aimed} ({status})")
+    report.add("  how good", sentence)
+    report.data.update(figures, how_good=sentence)
+    if options.quota and design.indices is not None:
+        picked = Counter(request.limits["quotas"][0][index] for index in design.indices.tolist())
+        listed = ", ".join(f"{label}: {count}" for label, count in sorted(picked.items()))
+        report.add(f"  by {options.quota_column}", listed)
 
 
 def _fields(design: Design, source: Source) -> dict[str, Any]:

@@ -27,7 +27,16 @@ _MOST_ROWS_FOR_GAIN = 5000
 # The classes that each of these flags applies to.
 _APPLIES = {
     **dict.fromkeys(
-        ("kernel", "lengthscale", "outputscale", "noise", "fit", "critical", "categorical"),
+        (
+            "kernel",
+            "model",
+            "lengthscale",
+            "outputscale",
+            "noise",
+            "fit",
+            "critical",
+            "categorical",
+        ),
         ("rkhs",),
     ),
     "outputs": ("linear", "quadratic", "glm", "network", "finite"),
@@ -48,15 +57,16 @@ def run(options: Namespace) -> None:
     check_destination(options, ["kernel.yaml", "bracket.png", "sequence.pt"], inputs)
     source, report = load_source(options, [options.fit], []), Report()
     running = {"seed": options.seed, "time_limit": options.time_limit, "progress": options.progress}
-    source.describe(report)
     model, kind = None, FunctionClass()
     if options.function_class == "rkhs":
         tables = [] if source.table is None else [Measured(source.table, source.points, None)]
         model = choose_model(options, source, tables)
         kind = RKHSBall(model.kernel, options.radius)
+        source.describe(report)
         describe_model(report, model.kernel, model.source, model.noise)
     else:
         kind = class_of(options, source.domain, len(source.names))
+        source.describe(report)
         report.add("Class", repr(kind))
     report.data["class"] = options.function_class
 

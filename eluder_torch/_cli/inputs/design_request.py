@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from ..._covariance.recognise import as_scalar_covariance
+from ..._io.tables.cells import key_of
 from ..._io.tables.table import Table
 from ...kernels import KernelAndNoise
+from ..options import as_flag
 from .model import Measured, choose_model
 from .selection import select_rows
 from .source import Source, load_source, shared_style
+from .targets import choose_targets
 
-_MOST_TARGETS = 300
 _DEFAULT_NOISE_SHARE = 0.01
 # Flags that cannot be used together, and why.
 _CLASHES = (
@@ -26,10 +28,10 @@ _CLASHES = (
     ("region", "targets", "both set the targets"),
     *(
         ("refine", flag, "refined points leave the table's rows")
-        for flag in ("forbidden", "cost", "noise_column", "categorical", "normalize")
+        for flag in ("forbidden", "cost", "quota", "noise_column", "categorical", "normalize")
     ),
 )
-_TABLE_ONLY = "existing forbidden region cost budget noise_column greedy refine"
+_TABLE_ONLY = "existing forbidden region cost budget noise_column quota_column greedy refine"
 
 
 @dataclass
@@ -45,19 +47,20 @@ class Request:
     region: Tensor
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def build_request(options: Namespace) -> Request:
     for first, second, reason in _CLASHES:
         if getattr(options, first) and getattr(options, second):
-            raise ValueError(f"{_flag(first)} and {_flag(second)} clash: {reason}. Drop one.")
+            raise ValueError(f"{as_flag(first)} and {as_flag(second)} clash: {reason}. Drop one.")
     if options.size == 0:
         raise ValueError("--size is 0. Ask for at least one point.")
     if options.budget and not options.cost:
         raise ValueError("--budget needs --cost, the column of costs.")
-    roles = [options.fit, options.cost, options.noise_column]
+    if bool(options.quota) != bool(options.quota_column):
+        raise ValueError("--quota and --quota-column, the column of labels, need each other.")
+    for name in ("greedy", "target_noise"):
+        if options.criterion == "variance" and getattr(options, name):
+            raise ValueError(f"{as_flag(name)} is for --criterion gain. Drop it.")
+    roles = [options.fit, options.cost, options.noise_column, options.quota_column]
     source = load_source(options, roles, [*options.existing, *options.forbidden, *options.region])
     table, count = source.table, len(source.points)
     existing = forbidden = region = torch.zeros(count, dtype=torch.bool)
@@ -65,11 +68,11 @@ def build_request(options: Namespace) -> Request:
     tables, noise = [], None
     if table is None:
         for name in (name for name in _TABLE_ONLY.split() if getattr(options, name)):
-            raise ValueError(f"{_flag(name)} needs a table, but {source.name} describes factors.")
+            raise ValueError(f"{as_flag(name)} needs a table, but {source.name} describes factors.")
     else:
         existing, forbidden, region = (
             select_rows(
-                getattr(options, name), _flag(name), table, source.columns, shared_style(options)
+                getattr(options, name), as_flag(name), table, source.columns, shared_style(options)
             )
             for name in ("existing", "forbidden", "region")
         )
@@ -77,6 +80,8 @@ def build_request(options: Namespace) -> Request:
         limits = {"forbidden": closed, "budget": options.budget}
         if options.cost:
             limits["costs"] = _column(table, options.cost, ~closed, cost=True).nan_to_num(0.0)
+        if options.quota:
+            limits["quotas"] = _quotas(table, options, closed)
         if options.noise_column:
             needed = ~closed if options.given_noise else ~closed | existing
             noise = _column(table, options.noise_column, needed)
@@ -87,6 +92,8 @@ def build_request(options: Namespace) -> Request:
     noise_origin = "as given" if options.noise else "fitted" if options.fit else model.source
     if noise is not None:
         noise_origin = f"from the column {options.noise_column}"
+    elif options.model and not (options.noise or options.fit):
+        noise_origin = "near 0, which gives the classical design; see --noise"
     elif model.noise is None:
         prior = as_scalar_covariance(model.kernel, source.points).diagonal(source.points[:5000])
         noise_origin = "a heuristic, 1% of the prior variance; see --noise, --fit"
@@ -103,7 +110,7 @@ def build_request(options: Namespace) -> Request:
         "given_noise": given_noise,
         "replace": options.replace,
         "min_spacing": options.min_spacing,
-        "targets": _targets(source, region, options),
+        "targets": choose_targets(source, region, options),
         "target_noise": options.target_noise,
         "time_limit": options.time_limit,
         "progress": options.progress,
@@ -135,28 +142,14 @@ def _read_given(source: Source, path: Path, options: Namespace) -> Measured:
     return Measured(table, points, _column(table, options.noise_column, True))
 
 
-def _targets(source: Source, region: Tensor, options: Namespace) -> Tensor | None:
-    if options.targets is None and not options.region:
-        if options.target_noise:
-            raise ValueError("--target-noise needs --region or --targets.")
-        return None
-    points = (
-        source.read_other(options.targets, options)[1] if options.targets else source.points[region]
-    )
-    if len(points) == 0:
-        raise ValueError(f"--region {options.region[0]!r} matches no row. Widen it.")
-    distinct: Tensor = points.unique(dim=0)
-    if len(distinct) <= _MOST_TARGETS:
-        return distinct
-    from sklearn.cluster import KMeans
-
-    # The cost grows with the square of the targets, so a large region is thinned evenly.
-    order = np.random.default_rng(options.seed).permutation(len(distinct))[:10_000]
-    sample = distinct[order.tolist()]
-    scaled = (sample - sample.mean(0)) / sample.std(0).clamp_min(1e-300)
-    clusters = KMeans(_MOST_TARGETS, n_init=1, max_iter=30, random_state=options.seed % 2**32)
-    nearest = clusters.fit_transform(scaled.numpy()).argmin(0)
-    source.notes.append(
-        f"{_MOST_TARGETS} evenly spread points stand for the {len(points):,} targets"
-    )
-    return sample[nearest.tolist()]
+def _quotas(table: Table, options: Namespace, closed: Tensor) -> tuple[list[str], dict[str, int]]:
+    column = table.find(options.quota_column)
+    labels = [key_of(label) for label in table.labels(column)]
+    for row in (row for row, label in enumerate(labels) if not label and not closed[row]):
+        raise ValueError(f"{table.place(row, column)}: the cell is empty. Give the row a label.")
+    limits = {label: most for label, most in options.quota if label is not None}
+    for label in (label for label in limits if key_of(label) not in labels):
+        seen = ", ".join(map(repr, list(dict.fromkeys(table.labels(column)))[:8]))
+        raise ValueError(f"--quota: no row has {label!r}. {table.names[column]!r} holds {seen}.")
+    each = {own: most for label, most in options.quota if label is None for own in set(labels)}
+    return labels, each | {key_of(label): most for label, most in limits.items()}

@@ -1,5 +1,7 @@
 """The kernel and the noise that the flags ask for."""
 
+import math
+import re
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +13,18 @@ from torch import Tensor
 from ... import kernels
 from ..._covariance.profiles import PROFILES
 from ..._covariance.recognise import Kernel, describe
+from ..._covariance.sites import EARTH_RADIUS
+from ..._io.tables.cells import key_of
 from ..._io.tables.files import read_text
 from ..._io.tables.table import Table
 from ...kernels._result import one_line
 from ...kernels._typed import stationary_kernel
-from ..options import KERNELS
+from ..options import KERNELS, as_flag
 from ..output import Report
 from .source import Source
+
+_MODEL_NOISE = 1e-6  # of a coefficient's prior variance, so that the prior hardly counts
+_DEGREES = {"lat", "latitude"}, {"lon", "long", "lng", "longitude"}
 
 
 class Measured(NamedTuple):
@@ -33,35 +40,110 @@ def choose_model(
 ) -> kernels.KernelAndNoise:
     x, y, known = _measurements(options.fit, tables) if options.fit else (None, None, None)
     variance = y.var().item() if y is not None and len(y.unique()) > 1 else 1.0
-    if options.kernel is None or options.kernel in KERNELS:
-        chosen = _named_kernel(options, source, options.outputscale or variance)
+    outputscale = options.outputscale or variance
+    if options.model:
+        chosen = _response_surface(options, source, outputscale)
+    elif options.kernel is None or options.kernel in KERNELS:
+        chosen = _named_kernel(options, source, outputscale)
     else:
         chosen = _kernel_file(options)
-    if x is None or y is None:
-        return chosen if options.noise is None else replace(chosen, noise=options.noise)
-    noise = options.noise if known is None else known
-    fitted = kernels.fit(x, y, kernel=chosen.kernel, noise=noise, seed=options.seed)
-    return replace(fitted, source=f"{fitted.source} of {options.fit}")
+    if x is not None and y is not None:
+        noise = options.noise if known is None else known
+        start = chosen.kernel
+        fitted = kernels.fit(source.scaled(x), y, kernel=start, noise=noise, seed=options.seed)
+        chosen = replace(fitted, source=f"{fitted.source} of {options.fit}")
+    elif options.noise is not None:
+        chosen = replace(chosen, noise=options.noise)
+
+    if any(isinstance(part, kernels.Geographic) for part in chosen.kernel.modules()):
+        for flag in (flag for flag in ("normalize", "min_spacing") if vars(options).get(flag)):
+            raise ValueError(f"{as_flag(flag)} would treat degrees as flat distances. Drop it.")
+    elif degree_columns(source)[0] and not options.model:
+        source.notes.append("distances are in degrees; for true ones, pass --kernel geographic")
+    if not source.log:
+        return chosen
+    names = ", ".join(source.names[column] for column in source.log)
+    source.notes.append(f"the kernel sees the log10 of {names}")
+    return replace(chosen, kernel=kernels.Transformed(source.scaled, chosen.kernel))
+
+
+def on_scale(kernel: Kernel) -> Kernel:
+    """The kernel of `choose_model`, as a kernel of `Source.scaled` points."""
+    return kernel.kernel if isinstance(kernel, kernels.Transformed) else kernel
+
+
+def degree_columns(source: Source) -> list[list[int]]:
+    """The columns named like a latitude, and those named like a longitude."""
+    words = [re.findall("[a-z]+", key_of(name).removeprefix("decimal")) for name in source.names]
+    return [[column for column, own in enumerate(words) if kind & set(own)] for kind in _DEGREES]
+
+
+def _numeric(source: Source) -> list[int]:
+    return [column for column in range(len(source.names)) if column not in source.categories]
+
+
+def _response_surface(
+    options: Namespace, source: Source, outputscale: float
+) -> kernels.KernelAndNoise:
+    for flag in (flag for flag in ("kernel", "lengthscale") if getattr(options, flag)):
+        raise ValueError(f"--model {options.model} sets the kernel. Drop --{flag}, or --model.")
+    points = source.scaled(source.points)
+    if options.model == "scheffe":
+        shares = _numeric(source)
+        least, most = points[:, shares].sum(1).aminmax()
+        if len(shares) < 2 or most - least > 0.03 * most.abs():  # thirds may be typed as 0.33
+            raise ValueError(
+                "--model scheffe needs two or more shares with a fixed sum, but the numeric "
+                f"columns ({', '.join(source.names[c] for c in shares[:8])}) sum to between "
+                f"{least:.4g} and {most:.4g}. Keep only the shares, or use --model quadratic."
+            )
+    box = None if source.box is None else source.box._tightened()
+    span = points if box is None else source.scaled(torch.stack([box.lower, box.upper]))
+    kernel = kernels.ResponseSurface(
+        options.model,
+        span.amin(0),
+        span.amax(0),
+        categories={column: range(len(labels)) for column, labels in source.categories.items()},
+        outputscale=outputscale,
+    )
+    kernel.requires_grad_(options.outputscale is None)
+    return kernels.KernelAndNoise(kernel, _MODEL_NOISE * outputscale, "from --model")
 
 
 def _named_kernel(options: Namespace, source: Source, outputscale: float) -> kernels.KernelAndNoise:
-    levels = list(source.categories)
-    columns = [column for column in range(len(source.names)) if column not in levels]
-    if not columns:
-        raise ValueError("Every column is categorical. Add a numeric one, or pass a kernel file.")
+    levels, columns = list(source.categories), _numeric(source)
+    factors = [kernels.Categorical(active_dims=[column]) for column in levels]
     shared: Any = {"outputscale": outputscale, "active_dims": columns if levels else None}
     lengthscale, origin = options.lengthscale, "as given"
-    if options.kernel == "linear":
+    heuristic = "lengthscale by a heuristic, half the median distance; see --lengthscale, --fit"
+    if options.kernel == "geographic":
+        north, east = shared["active_dims"] = _latitude_and_longitude(options, source)
+        if lengthscale is None:
+            lengthscale, origin = [_median_chord(source.points[:, [north, east]]) / 2], heuristic
+        if len(lengthscale) > 1:
+            raise ValueError("The geographic kernel has one --lengthscale, in km. Give only one.")
+        kernel: Any = kernels.Geographic(lengthscale[0], **shared)
+        source.notes.append(
+            f"latitude from {source.names[north]!r}, longitude from {source.names[east]!r}; "
+            "the lengthscale is in km"
+        )
+    elif not columns:
+        for flag in (flag for flag in ("kernel", "lengthscale") if getattr(options, flag)):
+            source.notes.append(f"--{flag} plays no part, since every column is categorical")
+        origin = "categories alone; see --model"
+        if outputscale == 1 and not options.fit:
+            return kernels.KernelAndNoise(kernels.Product(factors), None, origin)
+        # A constant, for the variance that a categorical kernel does not have.
+        kernel = kernels.RBF(1e30, outputscale=outputscale)
+        kernel.base_kernel.requires_grad_(False)
+    elif options.kernel == "linear":
         if lengthscale:
             raise ValueError("The linear kernel has no lengthscale. Drop --lengthscale.")
-        kernel: Any = kernels.Linear(**shared)
+        kernel = kernels.Linear(**shared)
     else:
         if lengthscale is None:
-            guessed = describe(kernels.guess(source.points[:, columns]).kernel)
-            lengthscale = guessed["lengthscale"]
-            origin = (
-                "lengthscale by a heuristic, half the median distance; see --lengthscale, --fit"
-            )
+            guessed = kernels.guess(source.scaled(source.points)[:, columns]).kernel
+            lengthscale, origin = describe(guessed)["lengthscale"], heuristic
         elif len(lengthscale) not in (1, len(columns)):
             raise ValueError(
                 f"--lengthscale has {len(lengthscale)} values for the {len(columns)} columns "
@@ -70,11 +152,37 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
         kernel = stationary_kernel(PROFILES[options.kernel or "matern52"], lengthscale, **shared)
     # What the user states is not refitted.
     for name, parameter in kernel.named_parameters():
-        stated = options.lengthscale if "lengthscale" in name else options.outputscale
-        parameter.requires_grad_(stated is None)
-    if levels:
-        kernel = kernels.Product([kernel, *(kernels.Categorical(active_dims=[c]) for c in levels)])
-    return kernels.KernelAndNoise(kernel, None, origin)
+        if options.lengthscale if "lengthscale" in name else options.outputscale:
+            parameter.requires_grad_(False)
+    return kernels.KernelAndNoise(
+        kernels.Product([kernel, *factors]) if levels else kernel, None, origin
+    )
+
+
+def _latitude_and_longitude(options: Namespace, source: Source) -> list[int]:
+    columns, (north, east) = _numeric(source), degree_columns(source)
+    if sorted(north + east) == columns and len(north) == len(east) == 1:
+        columns = north + east
+    elif len(columns) != 2 or not options.columns:
+        raise ValueError(
+            "--kernel geographic needs just a latitude and a longitude, but the numeric columns "
+            f"are {', '.join(source.names[c] for c in columns[:8]) or 'none'}. Name two lat and "
+            "lon, or pass --columns LATITUDE,LONGITUDE."
+        )
+    for column, limit in zip(columns, (90, 360), strict=True):
+        if (farthest := source.points[:, column].abs().max()) > limit:
+            raise ValueError(
+                f"{source.names[column]!r} reaches ±{farthest:g}, beyond {limit} degrees. For "
+                "--kernel geographic, pass --columns LATITUDE,LONGITUDE in decimal degrees."
+            )
+    return columns
+
+
+def _median_chord(places: Tensor) -> float:
+    north, east = places[:: math.ceil(len(places) / 1000)].deg2rad().T
+    spatial = torch.stack([north.cos() * east.cos(), north.cos() * east.sin(), north.sin()], 1)
+    chords = EARTH_RADIUS * torch.pdist(spatial)
+    return chords[chords > 0].median().item() if chords.any() else 2.0
 
 
 def _kernel_file(options: Namespace) -> kernels.KernelAndNoise:
@@ -111,6 +219,7 @@ def _measurements(name: str, tables: list[Measured]) -> tuple[Tensor, Tensor, Te
 
 
 def describe_model(report: Report, kernel: Kernel, origin: str, noise: float | None) -> None:
+    kernel = on_scale(kernel)
     report.add("Kernel", f"{one_line(kernel)}; {origin}")
     report.data.update(kernel=describe(kernel), kernel_source=origin, noise=noise)
     report.files["kernel.yaml"] = lambda path: path.write_text(

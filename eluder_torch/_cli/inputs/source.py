@@ -44,6 +44,17 @@ class Source:
     def domain(self) -> Tensor | Box:
         return self.points if self.box is None else self.box
 
+    @property
+    def log(self) -> list[int]:
+        """The factors on a log scale."""
+        return [] if self.box is None else list(self.box.log)
+
+    def scaled(self, points: Tensor) -> Tensor:
+        """Points as every kernel of the command sees them: `log` factors in decades."""
+        scaled = points.clone()
+        scaled[..., self.log] = points[..., self.log].log10()
+        return scaled
+
     def read_other(self, path: Path, options: Namespace) -> tuple[Table, Tensor]:
         """Another table, and its rows in these coordinates."""
         table = read_table(path, shared_style(options))
@@ -51,7 +62,11 @@ class Source:
         table = self.usable_rows(table, columns, options)
         names = _brief([table.names[column] for column in columns])
         self.notes += [*table.notes, f"{path}: {len(table):,} rows used, with the columns {names}"]
-        return table, self.encode(table, columns)
+        points = self.encode(table, columns)
+        for row, position in (points[:, self.log] <= 0).nonzero()[:1].tolist():
+            place = table.place(row, columns[self.log[position]])
+            raise ValueError(f"{place}: this factor is on a log scale. Give it a value above 0.")
+        return table, points
 
     def _matching_columns(self, table: Table) -> list[int]:
         named = self.table is None or self.table.has_header
@@ -172,10 +187,6 @@ def load_source(options: Namespace, roles: list[str | None], rules: list[str]) -
     source = Source(options.data, names, categories, table, columns, normalize=options.normalize)
     source.table = table = source.usable_rows(table, columns, options)
     source.relief, source.ignored, source.points = relief, ignored, source.encode(table, columns)
-    if {"lat", "latitude"} & set(map(key_of, names)):
-        source.notes.append(
-            "distances are in degrees; for true distances, use projected coordinates"
-        )
     return source
 
 
@@ -207,6 +218,6 @@ def _choose_columns(
     if not columns:
         raise ValueError(
             f"{table.source} has no column of numbers to use: {', '.join(ignored[:10])}. "
-            "Check --delimiter, or choose with --columns."
+            "Name columns of labels with --categorical, or check --delimiter and --columns."
         )
     return columns, categorical, ignored

@@ -39,6 +39,10 @@ class _Composite(Covariance):
     def diagonal(self, x: Tensor) -> Tensor:
         return self._combine(part.diagonal(x) for part in self.parts)  # type: ignore[no-any-return]
 
+    @property
+    def lost(self) -> float:
+        return sum(part.lost for part in self.parts)
+
     def entry_error(self, dims: int) -> float:
         return max(8 * super().entry_error(dims), *(part.entry_error(dims) for part in self.parts))
 

@@ -97,7 +97,8 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
 
     Args:
         transform: A function or `nn.Module` from points (n, d) to features (n, p), row by row.
-            Searches, posteriors and agents use a module in eval mode; the layers, as it is.
+            Searches, posteriors and agents run its networks in eval mode, and refuse it if a
+            point's features still vary. The layers run it as it is.
         kernel: A GPyTorch kernel on the features. None keeps them explicit, which stays accurate
             at far smaller noise than a Gram matrix does.
         active_dims: The columns that `transform` gets; all by default.
@@ -108,6 +109,8 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
         >>> sorted(round(abs(x), 3) for x in design.points.flatten().tolist())
         [0.0, 1.0, 1.0]
     """
+
+    _holds = "transform"  # see `hidden_networks`
 
     def __init__(
         self,
@@ -123,6 +126,9 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
             raise TypeError(f"kernel is {kernel!r}. Pass a GPyTorch kernel, or None.")
         self.transform = transform
         self.kernel: Any = kernel
+
+    def _mapped(self, rows: Tensor) -> Tensor:
+        return self.transform(rows)
 
     def features(self, x: Tensor) -> Tensor:
         """Apply `transform` to points with any batch dimensions.
@@ -141,7 +147,7 @@ class Transformed(_Base):  # type: ignore[misc, valid-type]
         # Networks need not accept an empty batch, so two made-up rows tell the width.
         # A copy, since a transform may work in place.
         try:
-            mapped = self.transform(rows.clone() if len(rows) else rows.new_ones(2, rows.shape[-1]))
+            mapped = self._mapped(rows.clone() if len(rows) else rows.new_ones(2, rows.shape[-1]))
         except RuntimeError as error:
             if "dtype" not in str(error) and "scalar type" not in str(error):
                 raise

@@ -15,9 +15,10 @@ from .._numerics.linalg import diagonal
 from .._util.checks import broadcast_batches, require_finite
 from .._util.errors import PrecisionWarning, warn
 from .._util.memory import chunks, is_limited, joined
-from .._util.modes import needs_graph
+from .._util.modes import needs_graph, under_transform
 from .envelope import Envelope, column_mask, unbounded_along
 from .polynomial import Terms
+from .probe import probe_kernel
 from .profiles import Profile
 from .shadow import gpytorch, to_dense
 
@@ -60,6 +61,11 @@ class Covariance(ABC):
     def stationary(self) -> "Stationary | None":
         """Itself, if it is a single profile of a scaled distance."""
         return None
+
+    @property
+    def lost(self) -> float:
+        """The relative error that foreign code was seen to add to float64's in an entry."""
+        return 0.0
 
     @abstractmethod
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
@@ -308,6 +314,8 @@ class General(Covariance):
     outputs: int
     known_psd: bool
     rate: float = 0.0  # see `scaling_rate`
+    unprobed: bool = False  # whether it has yet to show that it is one fixed covariance
+    probed_error: float = 0.0
     reach: float = 0.0  # the largest |x|·rate among the points evaluated so far
     foreign = True
 
@@ -315,8 +323,16 @@ class General(Covariance):
     def batch_shape(self) -> tuple[int, ...]:
         return broadcast_batches(kernel=self.shadow.batch_shape, outputscale=self.outputscale.shape)
 
+    @property
+    def lost(self) -> float:
+        return self.probed_error
+
     def entry_error(self, dims: int) -> float:
-        return 8 * (super().entry_error(dims) + dims * self.reach * ROUNDOFF)
+        return 8 * (super().entry_error(dims) + dims * self.reach * ROUNDOFF + self.lost)
+
+    def _evaluate(self, left: Tensor, right: Tensor) -> Tensor:
+        with gpytorch.settings.lazily_evaluate_kernels(False):
+            return to_dense(self.shadow(left, right))  # type: ignore[no-any-return]
 
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         other = x1 if x2 is None else x2
@@ -332,9 +348,12 @@ class General(Covariance):
             return self.matrix(torch.cat([left, right], -2))[..., : shape[-2], shape[-2] :]
         left = select_columns(left, self.dims)
         right = left if x2 is None else select_columns(right, self.dims)
-        with gpytorch.settings.lazily_evaluate_kernels(False):
-            gram: Tensor = to_dense(self.shadow(left, right))
+        gram = self._evaluate(left, right)
         self._check(gram, shape)
+        if self.unprobed and max(shape[-2:]) > self.outputs and not under_transform():
+            gram = gram.clone()  # a user's kernel may reuse its result
+            found = probe_kernel(self._evaluate, self.shadow, self.name, left, right, gram)
+            self.probed_error, self.unprobed = found, False
         if self.rate:
             self._note_reach(max(left.abs().max().item(), right.abs().max().item()) * self.rate)
         return gram * self.outputscale[..., None, None]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from .hidden import hidden_networks
+
 
 def _tensors(kernel: nn.Module | None) -> list[Tensor]:
     """Several times faster than parameters() and buffers(), and a bandit asks in every round."""
@@ -12,6 +14,8 @@ def _tensors(kernel: nn.Module | None) -> list[Tensor]:
     found = [tensor for tensor in own if tensor is not None]
     for part in kernel._modules.values():
         found += _tensors(part)
+    for network in hidden_networks(kernel):
+        found += [*network.parameters(), *network.buffers()]
     return found
 
 

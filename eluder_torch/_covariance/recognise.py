@@ -14,6 +14,7 @@ from .._util.modes import under_transform
 from .composite import Product, Sum
 from .extra_kernels import Categorical, FormKernel, Transformed
 from .forms import Covariance, FeatureBlock, Features, General, Levels, Stationary
+from .probe import RowByRow, refuse_known_faults
 from .safe_forwards import replace_unsafe_parts, scaling_rate
 from .shadow import behaves_as, draw_late_weights, gpytorch, make_shadow, profile_of
 
@@ -34,6 +35,7 @@ _PSD_BY_CONSTRUCTION = (
     Categorical,
     Transformed,
 )
+_NO_NETWORK = (gpytorch.Module, gpytorch.constraints.Interval, gpytorch.priors.Prior, nn.ModuleList)
 _POSITIVE = ("lengthscale", "outputscale", "variance", "alpha")
 
 
@@ -59,9 +61,12 @@ def as_covariance(kernel: Kernel | None, x: Tensor, *, frozen: bool = False) -> 
     draw_late_weights(kernel, x)
     shadow = make_shadow(kernel, x.device, frozen=frozen)
     for name, parameter in shadow.named_parameters():
-        require_finite(parameter, f"kernel.{name}", "Reset the kernel's parameters.")
-    covariance = _recognise(shadow, x.shape[-1], None, _one(x.device))
+        # A raw value of −∞ is how GPyTorch stores a variance of 0.
+        values = parameter.detach().clamp_min(0) if "raw_" in name else parameter
+        require_finite(values, f"kernel.{name}", "Reset the kernel's parameters.")
+    covariance = _recognise(shadow, x.shape[-1], None, _one(x.device), frozen)
     if covariance.foreign:
+        refuse_known_faults(shadow)
         replace_unsafe_parts(shadow)
     return covariance
 
@@ -71,7 +76,7 @@ def describe(kernel: Kernel) -> dict[str, Any]:
     require_kernel(kernel)
     cpu = torch.device("cpu")
     shadow = make_shadow(kernel, cpu, frozen=True)
-    covariance = Features() if kernel is None else _recognise(shadow, None, None, _one(cpu))
+    covariance = Features() if kernel is None else _recognise(shadow, None, None, _one(cpu), True)
     if covariance.batch_shape:
         raise ValueError(f"kernel has batch shape {covariance.batch_shape}. Pass kernel[i].")
     return covariance.description()
@@ -82,12 +87,18 @@ def _one(device: torch.device) -> Tensor:
 
 
 def _recognise(
-    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, *, is_part: bool = False
+    kernel: Any,
+    columns: int | None,
+    dims: Tensor | None,
+    scale: Tensor,
+    frozen: bool,
+    *,
+    is_part: bool = False,
 ) -> Covariance:
     """scale · kernel(x[dims]), where x[dims] has `columns` columns, if that is known."""
     columns = _check_columns(kernel, columns)
     try:
-        known = _known_form(kernel, columns, dims, scale)
+        known = _known_form(kernel, columns, dims, scale, frozen)
     except _NotPositive:
         if not is_part:
             raise
@@ -99,11 +110,20 @@ def _recognise(
         int(kernel.num_outputs_per_input(point, point)),
         type(_layers(kernel)[-1]).__name__,
     )
-    return General(kernel, scale, dims, name, outputs, _known_psd(kernel), scaling_rate(kernel))
+    psd, parts = _known_psd(kernel), list(kernel.modules())
+    if frozen:
+        probed = not psd or any(isinstance(part, Transformed) for part in parts)
+    else:  # the layers run networks as they are, dropout included
+        probed = not (psd or any(map(_may_be_random, parts)))
+    return General(kernel, scale, dims, name, outputs, psd, scaling_rate(kernel), probed)
+
+
+def _may_be_random(part: nn.Module) -> bool:
+    return isinstance(part, Transformed) or (part.training and not isinstance(part, _NO_NETWORK))
 
 
 def _known_form(
-    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor
+    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, frozen: bool
 ) -> Covariance | None:
     """Scales and choices of columns are pushed down to the leaves. None for an opaque kernel."""
     if kernel.active_dims is not None:
@@ -118,12 +138,13 @@ def _known_form(
         root = scale.sqrt()[..., None, None] * _positive(base, "variance").sqrt()
         return Features((FeatureBlock(dims, root),))
     if behaves_as(base, Transformed) and base.kernel is None:
-        return Features((FeatureBlock(dims, scale.sqrt()[..., None, None], base.features),))
+        features = RowByRow(base.features, type(base).__name__) if frozen else base.features
+        return Features((FeatureBlock(dims, scale.sqrt()[..., None, None], features),))
     if behaves_as(base, FormKernel):
         return base._form(dims, scale)  # type: ignore[no-any-return]
     if behaves_as(base, Categorical):
         return Levels(base.correlation, scale, dims)
-    read = functools.partial(_recognise, columns=columns, dims=dims, is_part=True)
+    read = functools.partial(_recognise, columns=columns, dims=dims, frozen=frozen, is_part=True)
     if behaves_as(base, _kernels.AdditiveKernel):
         terms: list[Any] = [read(term, scale=scale) for term in base.kernels]
         if all(term.explicit for term in terms):

@@ -1,6 +1,7 @@
 """Replace the numerically unsafe parts of a stand-in that GPyTorch will evaluate."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -95,6 +96,33 @@ def _index_forward(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **_:
     return gram.diagonal(dim1=-2, dim2=-1) if diag else gram
 
 
+# GPyTorch's own keeps its sums in float32, and its alternating formula cancels.
+def _newton_girard_forward(
+    kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any
+) -> Any:
+    params["last_dim_is_batch"] = True
+    by_column = to_dense(kernel.base_kernel(x1, x2, diag=diag, **params))
+    sums = [1.0] + [0.0] * kernel.max_degree  # of the products of 0, 1, 2, … columns so far
+    for values in by_column.unbind(-2 if diag else -3):
+        sums[1:] = [same + values * fewer for fewer, same in itertools.pairwise(sums)]
+    weights = kernel.outputscale[..., None] if diag else kernel.outputscale[..., None, None]
+    terms = zip(weights.unbind(-2 if diag else -3), sums[1:], strict=True)
+    return functools.reduce(torch.add, (weight * total for weight, total in terms))
+
+
+# GPyTorch's own fails unless both sides have as many points.
+def _square_forward(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Any:
+    if diag or x1 is x2:
+        return type(kernel).forward(kernel, x1, x2, diag=diag, **params)
+    both, rows = torch.cat([x1, x2], -2), x1.shape[-2] * kernel.num_outputs_per_input(x1, x2)
+    return to_dense(type(kernel).forward(kernel, both, both, **params))[..., :rows, rows:]
+
+
+# The stand-in lies on the points' device alone.
+def _one_device_forward(kernel: Any, x1: Tensor, x2: Tensor, **params: Any) -> Any:
+    return kernel.module.forward(x1, x2, **params)
+
+
 _FORWARDS: dict[Any, Callable[..., Tensor]] = {
     _kernels.RQKernel: _rq_forward,
     _kernels.PeriodicKernel: _periodic_forward,
@@ -102,6 +130,9 @@ _FORWARDS: dict[Any, Callable[..., Tensor]] = {
     _kernels.ProductKernel: functools.partial(_combined_forward, torch.mul),
     _kernels.MultitaskKernel: _multitask_forward,
     _kernels.IndexKernel: _index_forward,
+    _kernels.RBFKernelGradGrad: _square_forward,
+    _kernels.MultiDeviceKernel: _one_device_forward,
+    getattr(_kernels, "NewtonGirardAdditiveKernel", ()): _newton_girard_forward,  # deprecated there
 }
 
 
@@ -116,6 +147,7 @@ def replace_unsafe_parts(shadow: nn.Module) -> None:
     for module in shadow.modules():
         if not isinstance(module, _kernels.Kernel):
             continue
+        module._clear_cache()  # which holds values of the original's precision
         if type(module).covar_dist is _kernels.Kernel.covar_dist:
             vars(module)["covar_dist"] = _covar_dist
         if (forward := _safe_forward(module)) is not None:
@@ -130,7 +162,7 @@ def scaling_rate(shadow: nn.Module) -> float:
     rates = [0.0]
     part: Any
     for part in shadow.modules():
-        if isinstance(part, _kernels.Kernel) and _safe_forward(part) is None:
+        if isinstance(part, _kernels.Kernel) and _safe_forward(part) in (None, _square_forward):
             if part.has_lengthscale:
                 rates.append(1 / part.lengthscale.abs().min().item())
             if hasattr(part, "raw_period_length"):

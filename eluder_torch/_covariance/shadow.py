@@ -4,12 +4,16 @@ The stand-in is a new module tree whose tensors are casts of the original's, so 
 the user's parameters and nothing, an exception included, can change the user's kernel.
 """
 
+import copy
+import functools
+import types
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .hidden import hidden_networks, in_eval_mode
 from .profiles import GAUSSIAN, Profile, matern_profile
 
 with warnings.catch_warnings():
@@ -17,8 +21,10 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", message="`torch.jit.script` is deprecated")
     import gpytorch as gpytorch
     from linear_operator import to_dense as to_dense
+    from linear_operator.operators import DiagLinearOperator as DiagLinearOperator
 
 _kernels = gpytorch.kernels
+_BINDING = (types.MethodType, functools.partial)
 
 
 def behaves_as(kernel: nn.Module, base: Any) -> bool:
@@ -43,21 +49,29 @@ def profile_of(kernel: Any) -> Profile | None:
 def make_shadow(module: nn.Module, device: torch.device, *, frozen: bool) -> Any:
     """Copy a module tree in float64. A frozen copy is detached from later changes to it."""
     copies: dict[int, nn.Module] = {}
+    bound: list[tuple[dict[str, Any], str]] = []
 
-    def cast(tensor: Tensor | None, copy: bool) -> Tensor | None:
+    def cast(tensor: Tensor | None, fresh: bool) -> Tensor | None:
         if tensor is None:
             return None
         dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
-        return (tensor.detach() if frozen else tensor).to(device, dtype, copy=copy)
+        return (tensor.detach() if frozen else tensor).to(device, dtype, copy=fresh)
 
     def visit(source: nn.Module | None) -> nn.Module | None:
         if source is None:
             return None
+        if type(source).__name__ == "OptimizedModule":  # compiled code is bound to the original
+            return visit(source._modules["_orig_mod"])
+        if isinstance(source, torch.jit.ScriptModule):  # its state is not in its __dict__
+            return _frozen_script(source, device) if frozen else source
         if id(source) not in copies:
             copies[id(source)] = object.__new__(type(source))
             state = vars(copies[id(source)])
             for name, value in vars(source).items():
                 state[name] = cast(value, frozen) if type(value) is Tensor else value
+                if type(value) in _BINDING:
+                    bound.append((state, name))
+            state["_compiled_call_impl"] = None
             state["_parameters"] = {n: cast(p, frozen) for n, p in source._parameters.items()}
             # Always copied, because a forward pass may update them, as BatchNorm's does.
             state["_buffers"] = {n: cast(b, True) for n, b in source._buffers.items()}
@@ -65,11 +79,31 @@ def make_shadow(module: nn.Module, device: torch.device, *, frozen: bool) -> Any
         return copies[id(source)]
 
     shadow: Any = visit(module)
+    for state, name in bound:
+        state[name] = _rebound(state[name], copies)
     # Under dropout or batch statistics, features are no function of the point, and no bound holds.
-    for part in copies.values():
-        if frozen and not isinstance(part, gpytorch.Module):
+    for part in copies.values() if frozen else ():
+        if not isinstance(part, gpytorch.Module):
             part.training = False
+        if networks := hidden_networks(part):
+            state, name = vars(part), str(part._holds)
+            state[name] = functools.partial(in_eval_mode, state[name], networks)
     return shadow
+
+
+def _rebound(value: Any, copies: dict[int, nn.Module]) -> Any:
+    """A method or a partial function that works on the copies, where it worked on originals."""
+    if type(value) is types.MethodType and id(value.__self__) in copies:
+        return types.MethodType(value.__func__, copies[id(value.__self__)])
+    if type(value) is functools.partial:
+        function, *args = (_rebound(part, copies) for part in (value.func, *value.args))
+        return functools.partial(function, *args, **value.keywords)
+    return copies.get(id(value), value)
+
+
+def _frozen_script(source: nn.Module, device: torch.device) -> nn.Module:
+    with torch.no_grad():
+        return copy.deepcopy(source).to(device, torch.float64).eval()
 
 
 def draw_late_weights(kernel: Any, x: Tensor) -> None:

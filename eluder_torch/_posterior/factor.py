@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._covariance.forms import Covariance
 from .._numerics.distance import ROUNDOFF
+from .precision import check_precision
 
 F = TypeVar("F", bound="Factor")
 Index = Tensor | slice  # a slice is the cheaper way to name one candidate
@@ -23,6 +24,7 @@ class Factor(ABC):
     """What the two forms share. `pool_variance` has shape (*batch, N)."""
 
     least_noise: float | None = None  # of all later points, if known: saves asking the device
+    _warned = False
 
     def __init__(
         self, covariance: Covariance, pool: Tensor, prior: Tensor, batch: tuple[int, ...]
@@ -35,6 +37,17 @@ class Factor(ABC):
     def add(self, x: Tensor, noise: Tensor) -> Tensor:
         """Observe x (b, d) with noise (*batch, b). Returns the increments of the gain."""
         return self._add(x, self.covariance.diagonal(x), noise, None)
+
+    def add_checked(self, x: Tensor, noise: Tensor) -> Tensor:
+        """`add`, for increments that are reported. Searches check only their final result."""
+        increments = self.add(x, noise)
+        self.check_precision(noise)
+        return increments
+
+    def check_precision(self, noise: Tensor) -> None:
+        """Warn, once, if rounding shows in the gain after points with this noise."""
+        if noise.numel() and not self._warned:
+            self._warned = check_precision(self._gain_error(), noise)
 
     def add_from_pool(self, indices: Index, noise: Tensor) -> Tensor:
         """The same for candidates, whose covariances with the history are already known."""
@@ -80,10 +93,9 @@ class Factor(ABC):
         # Increments are taken by log1p, so the error in a small one is small too.
         return relative / (1 - relative) * min(1.0, 2 * excess) if relative < 0.5 else math.inf
 
-    @property
     @abstractmethod
-    def unresolved(self) -> bool:
-        """Whether some noise was too small for float64, so that values are only estimates."""
+    def _gain_error(self) -> float:
+        """An estimate, where `rounding` is a bound."""
 
     @abstractmethod
     def _relative_error(self, trace: float, noise: float) -> float: ...

@@ -10,6 +10,7 @@ from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import log_pivots, plus_identity, solve_lower
 from .._util.memory import chunks, joined, require_memory
 from .factor import Factor, Index
+from .precision import feature_error
 from .square_root import absorb
 
 
@@ -87,9 +88,8 @@ class FeatureFactor(Factor):
 
         return joined(map(norms, chunks(len(x), each, least=1024, device=x.device)), len(x))
 
-    @property
-    def unresolved(self) -> bool:
-        return self.rounding(0.0, math.inf) > 0.1
+    def _gain_error(self) -> float:
+        return feature_error(self._trace.max().item())
 
     def _relative_error(self, trace: float, noise: float) -> float:
         each_update = 4 * (self.weight_root.shape[-1] + 4) * ROUNDOFF * math.sqrt(trace)

@@ -6,7 +6,6 @@ from torch import Tensor
 from .._covariance.forms import Covariance
 from .._covariance.kernel_watch import has_changed, snapshot
 from .._covariance.recognise import Kernel, as_scalar_covariance
-from .._util.errors import PrecisionWarning, warn
 from .factor import Factor
 from .make_factor import make_factor
 
@@ -22,7 +21,7 @@ class History:
         self._restart([])
 
     def _restart(self, blocks: list[Block]) -> None:
-        self.blocks, self._gain, self._warned = blocks, 0.0, False
+        self.blocks, self._gain = blocks, 0.0
         self._factor: Factor | None = None
 
     def compact(self) -> None:
@@ -43,7 +42,8 @@ class History:
             factor = make_factor(self._covariance, self.pool, capacity=self._capacity())
             self._gain = sum((self.extend(factor, *block) for block in self.blocks), 0.0)
             self._factor = factor
-            self._warn_once(factor)
+            if self.blocks:
+                factor.check_precision(torch.cat([noise for _, noise in self.blocks]))
         return self._factor
 
     @property
@@ -81,13 +81,4 @@ class History:
     def _remember(self, factor: Factor, block: Block, gain: float) -> None:
         self.blocks.append(block)
         self._gain += gain
-        self._warn_once(factor)
-
-    def _warn_once(self, factor: Factor) -> None:
-        if not self._warned and factor.unresolved:
-            self._warned, least = True, torch.cat([noise for _, noise in self.blocks]).min().item()
-            warn(
-                f"noise={least:g} is too small for float64 beside the kernel's variance, so the "
-                "posterior's values are estimates. Raise noise.",
-                PrecisionWarning,
-            )
+        factor.check_precision(block[1])

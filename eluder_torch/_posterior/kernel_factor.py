@@ -19,6 +19,7 @@ from .._numerics.linalg import (
 )
 from .._util.memory import chunks, empty, joined, require_memory
 from .factor import Factor, Index
+from .precision import VISIBLE, gram_error
 
 
 class KernelFactor(Factor):
@@ -139,13 +140,19 @@ class KernelFactor(Factor):
         if not self.covariance.known_psd and (variance < -PSD_TOLERANCE * prior.abs()).any():
             raise not_psd(f"a posterior variance is {variance.min().item():.3g}")
 
-    @property
-    def unresolved(self) -> bool:
-        return bool(self._raised)
+    def _gain_error(self) -> float:
+        if self._raised:
+            return math.inf
+        lost = self.covariance.lost
+        # No pivot is below its noise, which mostly settles it without reading the factor.
+        if (at_most := gram_error(self._trace[..., None], lost)) <= VISIBLE:
+            return at_most
+        lower = self._lower[..., : self.size, : self.size]
+        return gram_error((lower.norm(dim=-1) / diagonal(lower)).square(), lost)
 
     def _relative_error(self, trace: float, noise: float) -> float:
         entries = self.covariance.entry_error(self.pool.shape[-1]) + self._column_error
-        return math.inf if self.unresolved else (entries + (self.size + 4) * ROUNDOFF) * trace
+        return math.inf if self._raised else (entries + (self.size + 4) * ROUNDOFF) * trace
 
     def variance(self, x: Tensor) -> Tensor:
         prior = self.covariance.diagonal(x)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal, identity, plus_identity, solve_lower
+from .precision import check_precision, feature_error
 
 _SAFE_BLOCK = 1e4  # trace of a block's Gram matrix; a larger one is split
 _SAFE_STREAM = 1e8  # the same where nothing is certified: variances keep about eight digits
@@ -63,6 +64,7 @@ class RunningRoots:
     _PENDING = 32
     _BLOCK = 100  # rows to a factorisation
     _LAST_BLOCK = 256  # the same, if no history outlives them
+    _warned = False
 
     def __init__(self, count: int, dims: int) -> None:
         self._base: Tensor | None = None
@@ -92,6 +94,9 @@ class RunningRoots:
 
     def project(self, rows: Tensor) -> Tensor:
         """rows·W, for rows (batch, n, d). Its squared norms are the variances over the noise."""
+        if not self._warned:
+            trace = torch.linalg.vector_norm(rows).item() ** 2
+            self._warned = check_precision(feature_error(trace))
         projected = rows if self._base is None else rows @ self._base
         return _through(projected, self._left, self._right)
 

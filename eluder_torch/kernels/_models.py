@@ -177,6 +177,7 @@ class Jacobian(Transformed):
 
 
 class _Sensitivities(nn.Module):
+    _holds = "model"
     guess: Tensor
     spread: Tensor
 

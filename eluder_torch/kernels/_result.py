@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
 from .._covariance.recognise import Kernel, describe
 
 
@@ -12,10 +14,13 @@ class KernelAndNoise:
 
     Attributes:
         kernel: On the points' own units.
-        noise: The noise variance; None if the source has none.
+        noise: The noise variance, a float; None if the source has none. `from_model(at=)` can give
+            one for each point.
         source: How they were chosen, in words.
         mean: The constant prior mean, if one was fitted.
         log_likelihood: The log marginal likelihood of the measurements, if they were fitted.
+        given: From a model, its training inputs, shape (n, d).
+        given_noise: Their noise variances, shape (n,).
 
     Examples:
         >>> chosen = et.kernels.guess([[0.0], [1.0], [3.0]])
@@ -25,13 +30,18 @@ class KernelAndNoise:
     """
 
     kernel: Kernel
-    noise: float | None
+    noise: Any
     source: str
     mean: float | None = None
     log_likelihood: float | None = None
+    given: Tensor | None = None
+    given_noise: Tensor | None = None
 
     def __repr__(self) -> str:
-        noise = "" if self.noise is None else f", noise={self.noise:.4g}"
+        if isinstance(self.noise, Tensor):
+            noise = f", noise from {self.noise.min():.4g} to {self.noise.max():.4g}"
+        else:
+            noise = "" if self.noise is None else f", noise={self.noise:.4g}"
         return f"KernelAndNoise({one_line(self.kernel)}{noise}; {self.source})"
 
 

@@ -74,8 +74,11 @@ CASES = [
     (lambda: greedy(HUGE, 1_000_000, kernel=RBF), "size 1,000,000.*GB"),
     (lambda: greedy(HUGE.repeat(10, 1), 5000, kernel=RBF), "on 20,000,000 candidates.*GB"),
     (lambda: greedy(size=10**13, replace=True), "size.*GB"),
-    (lambda: greedy(kernel=K.MultitaskKernel(RBF, 2)), "kernel has 2 outputs"),
-    (lambda: greedy(kernel=K.RBFKernel(batch_shape=torch.Size([2]))), r"batch shape \(2,\)"),
+    (lambda: et.Posterior(K.MultitaskKernel(RBF, 2), noise=1).add(X), "kernel has 2 outputs"),
+    (
+        lambda: et.Posterior(K.RBFKernel(batch_shape=torch.Size([2])), noise=1).add(X),
+        r"batch shape \(2,\)",
+    ),
     (lambda: greedy(BOX), "use maximize_gain"),
     (lambda: greedy(replace="no"), "replace is 'no'"),
     (lambda: greedy(forbidden=[7]), r"forbidden\[0\] is 7, but there are 5"),

@@ -36,6 +36,13 @@ class _Remembering(Covariance):
         self._inner, self.known_psd = inner, inner.known_psd
         self._known: dict[tuple[int, int, int | None, int | None], Tensor] = {}
 
+    @property
+    def lost(self) -> float:
+        return self._inner.lost
+
+    def entry_error(self, dims: int) -> float:
+        return self._inner.entry_error(dims)
+
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         return self._inner.matrix(x1, x2)
 

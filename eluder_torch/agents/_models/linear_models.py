@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._numerics.linalg import ridge_root
+from ..._posterior.precision import check_precision, feature_error
 from ..._rollout.agent import Env
 from ..._rollout.loop import beneath
 from ..._util.checks import as_number, as_scale
@@ -265,5 +266,6 @@ class GeneralizedLinearModel(_QuadraticCostModel):
         return QuadraticSystem(dynamics, self._draw_cost(rng), self._link).__call__
 
     def metrics(self) -> dict[str, float]:
+        check_precision(feature_error(self._curvature.square().sum((1, 2)).max().item()))
         gains = 2 * self._curvature.diagonal(dim1=1, dim2=2).abs().log().sum(1)
         return {"information_gain": gains.mean().item(), "width": self._width}

@@ -25,7 +25,7 @@ class Regression(Stored):
         self.moment, self.gains = noise.new_zeros(outputs, features), torch.zeros_like(noise)
 
     def add(self, features: Tensor, targets: Tensor) -> None:
-        self.gains = self.gains + self.factor.add(features, self.noise[:, None]).sum(-1)
+        self.gains = self.gains + self.factor.add_checked(features, self.noise[:, None]).sum(-1)
         self.moment = self.moment + (targets / self.noise).T @ features
 
     def mean(self) -> Tensor:

@@ -66,7 +66,7 @@ class KOVI(ValueIteration):
     def _estimator(self, points: Tensor, counts: Tensor, queries: Tensor) -> Estimator:
         covariance = as_scalar_covariance(self._kernel, queries)
         factor = make_factor(covariance, queries, capacity=len(points))
-        gain = factor.add(points, self._noise / counts).sum().item()
+        gain = factor.add_checked(points, self._noise / counts).sum().item()
         radius = self._radius(gain) / math.sqrt(self._noise)
 
         def bonus(x: Tensor | None) -> Tensor:
@@ -77,4 +77,4 @@ class KOVI(ValueIteration):
     def _gain(self, points: Tensor, counts: Tensor) -> float:
         covariance = as_scalar_covariance(self._kernel, points)
         factor = make_factor(covariance, points[:0], capacity=len(points))
-        return factor.add(points, self._noise / counts).sum().item()
+        return factor.add_checked(points, self._noise / counts).sum().item()

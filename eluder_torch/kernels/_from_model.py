@@ -1,7 +1,6 @@
 """Take the kernel and the noise from a fitted GPyTorch or BoTorch model, and check them."""
 
 import math
-import reprlib
 from typing import Any
 
 import torch
@@ -77,7 +76,7 @@ def from_model(
 def _as_exact_gp(model: Any) -> Any:
     if not isinstance(model, gpytorch.models.ExactGP):
         raise TypeError(
-            f"model is {reprlib.repr(model)}. Pass an exact GP with a covar_module; for a "
+            f"model is a {type(model).__name__}. Pass an exact GP with a covar_module; for a "
             "ModelListGP, one of model.models. For other models pass kernel and noise yourself."
         )
     name, remedy = f"model ({type(model).__name__})", "Pass kernel and noise yourself."

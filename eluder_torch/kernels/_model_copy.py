@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._covariance.probe import spread_rows
 from .._covariance.safe_forwards import replace_unsafe_parts
-from .._covariance.shadow import DiagLinearOperator, gpytorch, to_dense
+from .._covariance.shadow import DiagLinearOperator, draw_late_weights, gpytorch, to_dense
 from .._util.checks import broadcast_batches
 
 _MOST_COMPARED = 2000  # measurements; the comparison is cubic in them
@@ -37,9 +37,11 @@ class ModelCopy:
         own = self.own
         with self._asking("be put in eval mode"):
             if hasattr(own, "_revert_to_original_inputs"):
+                batch = own.train_inputs[0].shape[:-2]  # which fantasies' original inputs lack
                 own._revert_to_original_inputs()
+                own.train_inputs = (own.train_inputs[0].expand(*batch, -1, -1),)
             self.raw_inputs: Tensor = own.double().train_inputs[0]
-            own.eval()
+            draw_late_weights(own.eval().covar_module, own.train_inputs[0])
         self.kernel = _copied(own.covar_module)
         self.transform = getattr(own, "input_transform", None)
         replace_unsafe_parts(own)  # so that GPyTorch's rounding is not taken for a difference

@@ -296,6 +296,19 @@ def test_uneven_noise_is_never_averaged_in_silence():
     assert known.noise == approx(0.01 + y.mean().item())
 
 
+def test_fantasies_and_weights_that_are_drawn_late():
+    from botorch.sampling import IIDNormalSampler
+
+    x, y, new = 5 * rand(12, 2), rand(12, 1), rand(4, 2)
+    model = MODELS["SingleTaskGP"](x, y, input_transform=transforms.Normalize(2))
+    model.posterior(new)
+    fantasies = model.fantasize(rand(2, 2), IIDNormalSampler(torch.Size([3])))
+    if len(fantasies._original_train_inputs) > len(x):  # older BoTorch forgets the new raw points
+        assert_same_gain(fantasies, new, 1)
+    fresh = MODELS["SingleTaskGP"](x, y, covar_module=K.RFFKernel(4))
+    assert et.kernels.from_model(fresh).kernel.base_kernel.randn_weights.shape == (2, 4)
+
+
 def test_a_model_that_has_cached_tensors_with_a_graph():
     if "OrthogonalAdditiveGP" not in MODELS:
         pytest.skip("not in this BoTorch")

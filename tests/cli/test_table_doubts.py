@@ -44,9 +44,11 @@ CLEAN = {
         name: f"a,{name},c\n" + lines() for name in ("refractive index", "melt index", "ACID", "NO")
     },
     "Somme": PLACES.replace("Jura", "Somme"),
+    "Somme above a total": PLACES.replace("Jura", "Somme") + "Total,,,24.25\n",
     "a firm called Total": PLACES.replace("Jura", "Total"),
     "gslib": "Walker Lake, 5 samples\n3\na\nb in m\nc\n" + lines("  "),
     "gslib with a grid": "Title\r\n3 5 1 1\r\na\r\nb\r\nc\r\n" + lines("\t") + "\n",
+    "gslib from an old Mac": ("Title\n3\na\nb\nc\n" + lines(" ")).replace("\n", "\r"),
     "comment under the header": "# a | b | c\n#\n" + lines(" | "),
     "comments among the rows": "a,b,c\n# in m, s, kg\n" + lines().replace("3.0", "# 9,9,9\n3.0"),
     "comments and spaces": "# a b c\n# as of May 2020\n" + lines(" ") + "# 9 9 9\n",
@@ -58,6 +60,7 @@ AS_BEFORE = {
     "total of one column": PLACES + "Somme,,,24.25\n",
     "labels with a hash": "no,a,b,c\n" + lines(before=["#1", "#2", "#3", "#4", "#5"]),
     "station numbers": "station,a,b,c\n" + lines(before=[310, 12, 77, 5, 4100]),
+    "ids as numpy saves them": "id,a,b,c\n" + lines(before=[f"{i:e}" for i in range(5)]),
     "repeated ids": "PlotID,a,b,c\n" + lines(before="11227"),
     "a name that starts an image file": "BMI,MZ,c\n" + lines(),
     "the end mark of DOS": "a,b,c\n" + lines() + "\x1a",
@@ -120,6 +123,11 @@ def test_incomplete_rows_are_skipped_on_request(eluder):
     said = " ".join(eluder.text(f"design {line} --size 1 --targets t.csv").split())
     assert "skipped 2 of 7 in t.csv as incomplete in 'a', 'b', 'c': rows 2, 5" in said
     assert "t.csv: 5 rows used, with the columns a, b, c" in said
+
+
+def test_a_code_for_a_gap_gets_a_warning(eluder):
+    Path("t.csv").write_text("a,b,c\n" + lines().replace("1.47", "-999"))
+    assert "row 3, column 'b': -999 is used as a value" in eluder.run(f"design t.csv {ALL}")[2]
 
 
 def test_what_a_workbook_hides(eluder):

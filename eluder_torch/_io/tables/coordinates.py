@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from .cells import is_missing, key_of, looks_decorated, looks_numeric
+from .cells import is_missing, key_of, looks_decorated, looks_numeric, parse_number
 from .table import Table
 
 _IDENTIFIER = re.compile(r"(.*[ _.-])?(id|idx|uuid|fid|objectid)|#|unnamed: ?\d+")
@@ -68,7 +68,8 @@ def _is_identifier(table: Table, column: int, first: bool, alone: bool) -> bool 
     present = [label for label in labels if not is_missing(label)]
     whole = all(label.isdecimal() for label in present)
     if _IDENTIFIER.fullmatch(name) or re.search("[a-z]I[Dd]$", table.names[column]):
-        fractions = any(looks_numeric(label) and re.search(r"[.,]\d", label) for label in present)
+        numbers = (parse_number(label, table.decimal or ".") for label in present)
+        fractions = any(number % 1 for number in numbers if number)
         return not fractions or "is named like an identifier, but holds fractions"
     if not whole or alone or len(present) < 2:
         return False

@@ -152,7 +152,9 @@ def _sniff(text: str, path: Path) -> str:
 
 def _gslib(text: str) -> Grid | None:
     """GSLIB and Geo-EAS: a title, the number of columns, one name a line, and then the rows."""
-    if not (start := re.match(r"[^\r\n]*\r?\n[ \t]*(\d{1,4})([ \t][^\r\n]*)?\r?\n", text)):
+    if not (
+        start := re.match(r"[^\r\n]*(?:\r\n?|\n)[ \t]*(\d{1,4})([ \t][^\r\n]*)?(?:\r\n?|\n)", text)
+    ):
         return None
     count, lines = int(start[1]), text[start.end() :].splitlines()
     names = [line.strip() for line in lines[:count]]

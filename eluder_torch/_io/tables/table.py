@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.errors import warn
 from .cells import (
     Cell,
     decimal_marks,
@@ -25,6 +26,7 @@ from .layout import find_layout, spans
 
 Column = list[Cell] | NDArray[Any]
 
+_GAP_CODES = (-999, -999.25, -999.99, -9999, -99999, -1e21)  # of GSLIB, well logs and grids
 _TRUE = {"1", "1.0", "1,0", "true", "t", "yes", "y", "x", "ja", "oui", "wahr"}
 _FALSE = {"0", "0.0", "0,0", "false", "f", "no", "n", "", "nein", "non", "falsch"}
 
@@ -115,6 +117,12 @@ class Table:
                 f"{self.place(row, column)}: {fault}. Fill it in, delete the row, or choose "
                 f"other --columns{remedy * bool(np.isnan(values[row]))}."
             )
+        for code in (code for code in _GAP_CODES if code in values):
+            if not (values[values != code] < code / 2).any():
+                warn(
+                    f"{self.place(int((values == code).argmax()), column)}: {code:g} is used as a "
+                    "value. If it stands for a gap, empty those cells."
+                )
         return values
 
     def _number(self, cell: Cell, row: int, column: int) -> float:

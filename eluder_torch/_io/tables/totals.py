@@ -37,10 +37,16 @@ def is_subtotal(cells: list[Cell]) -> bool:
 
 def is_total(rows: list[list[Cell]], numeric: list[int]) -> bool | None:
     """Whether the last row sums up the others. None if neither label nor values settle it."""
-    last, end = rows[-1], len(rows) - 1
+    *above, last = rows
+    verdict = _sums_up(last, above, numeric)
+    if verdict or not has_total_label(last):
+        return verdict
+    # A mean may stand below a total.
+    return _sums_up(last, [c for c in above if not has_total_label(c)], numeric) or verdict
+
+
+def _sums_up(last: list[Cell], rows: list[list[Cell]], numeric: list[int]) -> bool | None:
     labelled, averaged = has_total_label(last), re.search(_MEAN, _label(last))
-    while labelled and end > 1 and has_total_label(rows[end - 1]):
-        end -= 1  # a mean may stand below a total
     votes = decimal_marks(cell for cells in [*rows[:200], last] for cell in cells)
     mark = "," if votes[","] > votes["."] else "."
 
@@ -52,9 +58,9 @@ def is_total(rows: list[list[Cell]], numeric: list[int]) -> bool | None:
     for column in numeric:
         if (own := value(last, column)) is None:
             continue
-        above = np.array([v for cells in rows[:end] if (v := value(cells, column)) is not None])
+        above = np.array([v for cells in rows if (v := value(cells, column)) is not None])
         if not len(above) or not np.isfinite(above).all():
-            continue
+            return False
         rounding = 0.51 * 10.0 ** -len(text_of(last[column]).partition(mark)[2])
         adds_up = math.isclose(own, above.sum(), rel_tol=1e-9, abs_tol=rounding)
         # With few terms, as in (1, 0), (0, 1), (1, 1), a row is the sum of the others by chance.

@@ -11,6 +11,7 @@ from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import Autoreset
 from torch import Tensor
 
+from .._util.errors import warn
 from .._neural.bonus import ExplorationBonus
 from ._mixin import BonusMixin, Encoder
 from ._spec import recorded, restored
@@ -82,9 +83,10 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
         observation, reward, terminated, truncated, info = self.env.step(action)
         done = bool(terminated or truncated)
         if self._ended and not (done or resetting):
-            raise ValueError(
-                f"env is {self.env}, which went on after an episode's end with no reset. Call "
-                "reset, or put BonusReward inside the wrapper that resets."
+            warn(
+                f"env is {self.env}, which went on after an episode's end with no reset. If this "
+                "step only reset it, the bonus is not earned. Call reset, or put BonusReward "
+                "inside the wrapper that resets."
             )
         self._ended = done
         bonus = self._score([observation], np.array([done]), np.array([not resetting])).item()

@@ -254,20 +254,20 @@ def test_mountain_cars_third_step_under_autoreset():
     assert rewards(env, 3)[2] == 0
 
 
-def test_orders_that_cannot_work_are_refused():
+def test_orders_that_cannot_work_are_named():
     class Restarting(gymnasium.Wrapper):
         def step(self, action):
             observation, *rest = self.env.step(action)
             return self.env.reset()[0] if rest[2] else observation, *rest
 
-    for inner, message in [
-        (Restarting(car()), "BonusReward inside the wrapper that resets"),
-        (vector.DictInfoToList(SyncVectorEnv([car])), "VectorBonusReward inside"),
-    ]:
-        env = counting(inner)
-        env.reset()
-        with pytest.raises((ValueError, TypeError), match=message):
-            rewards(env, 4)
+    env = counting(Restarting(car()))
+    env.reset()
+    with pytest.warns(et.EluderWarning, match="BonusReward inside the wrapper that resets"):
+        rewards(env, 4)
+    env = counting(vector.DictInfoToList(SyncVectorEnv([car])))
+    env.reset()
+    with pytest.raises(TypeError, match="VectorBonusReward inside"):
+        rewards(env, 4)
 
 
 @pytest.mark.parametrize("make", [family[0] for family in FAMILIES[1:]])

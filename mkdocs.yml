@@ -26,7 +26,7 @@ plugins:
 nav:
   - index.md
   - Measuring: [gain.md, dimension.md, brackets.md, kernels.md, theory.md]
-  - Designing: [designs.md, command.md, guide-stations.md, guide-formulation.md]
+  - Designing: [designs.md, factors.md, command.md, guide-stations.md, guide-formulation.md]
   - Learning: [agents.md, training.md, neural.md, objectives.md, exploration.md]
   - Reference:
       - api.md

@@ -1,4 +1,7 @@
-"""How well each kind of design reconstructs the elevation grid."""
+"""How well each kind of design predicts elevations that neither it nor the kernel has seen."""
+
+import math
+import sys
 
 import torch
 from sklearn.cluster import KMeans
@@ -7,53 +10,63 @@ import eluder_torch as et
 
 from timing import header, row
 
+SIZES = (20, 40, 80)
 
-def main():
-    grid = et.datasets.elevation(step=8)  # 43 × 51 sites
-    x, heights = grid.points, grid.values
-    fitted = et.kernels.fit(x, heights)
+
+def errors_of_one_split(seed):
+    """Half the cells are held out. The others are the candidates, and the kernel's data."""
+    grid = et.datasets.elevation(step=8)  # 43 × 51 cells
+    order = torch.randperm(len(grid.points), generator=torch.Generator().manual_seed(seed))
+    known, held_out = order.chunk(2)
+    x, heights = grid.points[known], grid.values[known]
+    fitted = et.kernels.fit(x, heights, max_points=600, seed=seed)
     model = {"kernel": fitted.kernel, "noise": fitted.noise}
-    targets = x.reshape(43, 51, 2)[1::2, 1::2].reshape(-1, 2)
-    print(f"\n{fitted}")
-
-    def errors(indices):
-        posterior = et.Posterior(**model, candidates=x)
-        posterior.add_candidates(indices)
-        residuals = fitted.mean + posterior.mean(heights[indices] - fitted.mean) - heights
-        return torch.stack([residuals.square().mean().sqrt(), posterior.variance().mean().sqrt()])
+    targets, sides = grid.points.reshape(43, 51, 2)[1::2, 1::2].flatten(0, 1), grid.points.amax(0)
 
     def nearest(points):
         return torch.cdist(torch.as_tensor(points), x).argmin(1)
 
-    def random(size, seed):
-        return torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))[:size]
+    def best(layer, size):
+        return et.optimal_design(layer, x, size, seed=seed, certify=False).indices
 
-    def sobol(size, seed):
-        engine = torch.quasirandom.SobolEngine(2, scramble=True, seed=seed)
-        return nearest(engine.draw(size, dtype=torch.float64) * x.amax(0))
-
-    def k_means(size, seed):
-        return nearest(KMeans(size, n_init=1, random_state=seed).fit(x.numpy()).cluster_centers_)
-
-    def aimed(size, seed):
-        return et.maximize_gain(x, size, targets=targets, seed=seed, certify=False, **model).indices
-
-    def plain(size, seed):
-        return et.maximize_gain(x, size, seed=seed, certify=False, **model).indices
-
-    sizes = (20, 50, 100)
-    header("Design", "Runs", *(f"{size} sensors" for size in sizes))
-    for name, choose, runs in (
-        ("Target gain", aimed, 5),
-        ("Plain gain", plain, 5),
-        ("Random", random, 50),
-        ("Sobol", sobol, 50),
-        ("k-means", k_means, 50),
-    ):
-        means = [
-            torch.stack([errors(choose(n, seed)) for seed in range(runs)]).mean(0) for n in sizes
+    def lattice(size):
+        """Rows as evenly filled as the size allows, at the centres of equal cells."""
+        rows = torch.arange(size).tensor_split(round(math.sqrt(size * sides[1] / sides[0])))
+        cells = [
+            ((column + 0.5) / len(members), (number + 0.5) / len(rows))
+            for number, members in enumerate(rows)
+            for column in range(len(members))
         ]
-        row(name, runs, *(f"{real:.1f} ({expected:.1f})" for real, expected in means))
+        return nearest(torch.tensor(cells) * sides)
+
+    def k_means(size):
+        return nearest(KMeans(size, n_init=10, random_state=seed).fit(targets).cluster_centers_)
+
+    def errors(indices):
+        posterior, where = et.Posterior(**model), grid.points[held_out]
+        posterior.add(x[indices])
+        predicted = fitted.mean + posterior.mean(heights[indices] - fitted.mean, where)
+        squares = (predicted - grid.values[held_out]).square(), posterior.variance(where)
+        return torch.stack([each.mean().sqrt() for each in squares])
+
+    designs = {
+        "Variance gain": lambda size: best(et.VarianceGain(**model, targets=targets), size),
+        "Information gain": lambda size: best(et.InformationGain(**model), size),
+        "k-means": k_means,
+        "Regular grid": lattice,
+        "Random": torch.arange,  # the candidates are shuffled
+    }
+    return {name: torch.stack([errors(pick(n)) for n in SIZES]) for name, pick in designs.items()}
+
+
+def main():
+    splits = [errors_of_one_split(seed) for seed in range(*map(int, sys.argv[1:] or [10]))]
+    header("Design", *(f"{size} sensors" for size in SIZES), "Mean ± standard error")
+    for name in splits[0]:
+        found = torch.stack([split[name] for split in splits])
+        means = found[..., 0].mean(1)
+        cells = (f"{real:.1f} ({expected:.1f})" for real, expected in found.mean(0))
+        row(name, *cells, f"{means.mean():.1f} ± {means.std() / len(means) ** 0.5:.1f}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 """
 
 import collections
+import functools
 import itertools
 import sys
 import warnings
@@ -88,24 +89,28 @@ class Case:
             "target": lambda: et.TargetGain(self.targets, **model, target_noise=0.1),
         }[self.kind]()
 
-    def _total(self, x, noise):
-        gram = self.matrix(x, x)
-        noise = np.repeat(noise, gram.shape[-1] // len(x) if len(x) else 1)
-        noisy = gram + np.diag(noise)
-        if self.kind == "gain":
-            return np.linalg.slogdet(noisy)[1].mean() - np.log(noise).sum()
-        cross = self.matrix(x, self.targets)[0]
-        left = self.matrix(self.targets, self.targets)[0] - cross.T @ np.linalg.solve(
-            noisy[0], cross
-        )
-        if self.kind == "variance":
-            return -np.log(np.trace(left))
-        return -np.linalg.slogdet(np.eye(len(left)) + left / 0.1)[1]
+    @functools.cached_property
+    def _joint(self):
+        """Of the candidates and then the targets, after the given points."""
+        points = np.vstack([self.pool, self.targets])
+        cross, seen = self.matrix(self.given, points), self.matrix(self.given, self.given)
+        noisy = seen + self.level * np.eye(seen.shape[-1])
+        return self.matrix(points, points) - cross.swapaxes(1, 2) @ np.linalg.solve(noisy, cross)
 
     def value(self, picks):
-        before = np.full(len(self.given), self.level)
-        after = np.vstack([self.given, self.pool[picks]]), np.r_[before, self.noise[picks]]
-        return self._total(*after) - self._total(self.given, before)
+        joint, count = self._joint, len(self.pool)
+        outputs = joint.shape[-1] // (count + len(self.targets))
+        rows = (outputs * np.array(picks, int)[:, None] + np.arange(outputs)).ravel()
+        noise = np.repeat(self.noise[picks], outputs)
+        noisy = joint[:, rows[:, None], rows] + np.diag(noise)
+        if self.kind == "gain":
+            return np.linalg.slogdet(noisy)[1].mean() - np.log(noise).sum()
+        before, cross = joint[0, count:, count:], joint[0, rows, count:]
+        after = before - cross.T @ np.linalg.solve(noisy[0], cross)
+        if self.kind == "variance":
+            return np.log(before.trace() / after.trace())
+        ridge = 0.1 * np.eye(len(before))
+        return np.linalg.slogdet(ridge + before)[1] - np.linalg.slogdet(ridge + after)[1]
 
     def allows(self, picks):
         limits, points = self.limits, self.pool[picks]
@@ -149,7 +154,7 @@ def check(seed):
         mock.patch.multiple(relaxation, _MOST_ROUNDS=1, _STEPS_A_ROUND=1 + seed % 23),
     ):
         try:
-            design = et.optimal_design(case.layer, case.pool, case.size, restarts=1, **case.limits)
+            design = et.optimal_design(case.layer, case.pool, case.size, restarts=0, **case.limits)
         except ValueError as error:
             refusal = str(error)
     if refusal:  # a search can miss a tight packing, and says so

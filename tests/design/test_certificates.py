@@ -81,7 +81,7 @@ def test_most_of_a_pool(monkeypatch):
     kept = (np.delete(range(40), pair) for pair in itertools.combinations(range(40), 2))
     best = max(np.linalg.slogdet(whole[np.ix_(rows, rows)])[1] for rows in kept)
     assert design.certificate in ("complement", "linx")
-    assert best <= design.upper_bound < best + 0.05
+    assert best <= design.upper_bound < 1.001 * best
 
 
 def test_it_tightens_the_critical_gain():

@@ -37,27 +37,23 @@ class _Coordinates:
     def __init__(self, box: Box, points: Tensor, priority: Tensor | None = None) -> None:
         self.box, self.points = box, points
         self.free: Tensor | slice = slice(None) if box._free.all() else box._free
-        self.moving = in_use(box, points, priority)[:, self.free]
+        self._mask = in_use(box, points, priority) & box._free
+        self.moving = self._mask[:, self.free]
         self.entries = slice(None) if self.moving.all() else self.flat(self.moving) > 0
         lower, upper = box._on_scale(box.lower), box._on_scale(box.upper)
         self.span = (upper - lower)[self.free]
-        self._unit = self.flat((box._on_scale(points) - lower)[:, self.free] / self.span)
-        self.start: Array = self._unit[self.entries]
+        self.start: Array = self.flat(((box._on_scale(points) - lower) / (upper - lower))[self._mask])
 
     @staticmethod
     def flat(values: Tensor) -> Array:
         return values.detach().cpu().numpy().ravel()
 
     def decode(self, unit: Array) -> Tensor:
-        box, points, whole = self.box, self.points.clone(), self._unit.copy()
-        whole[self.entries] = unit
-        fractions = torch.tensor(whole).to(points).reshape(len(points), -1)
+        box, fractions = self.box, torch.tensor(unit).to(self.points)
         # SLSQP stops a hair inside its bounds, which would show as 7e-16 in a plan.
         fractions = torch.where((fractions - 0.5).abs() > 0.5 - 1e-13, fractions.round(), fractions)
-        points[:, self.free] = fractions
-        inside = box._between(box.lower, box.upper, points).clamp(box.lower, box.upper)
-        points[:, self.free] = inside[:, self.free]
-        return points
+        inside = box._between(box.lower, box.upper, self.points.masked_scatter(self._mask, fractions))
+        return inside.clamp(box.lower, box.upper).where(self._mask, self.points)
 
     def rates(self, points: Tensor) -> Tensor:
         """How fast each entry moves with its unit coordinate; it broadcasts to (points, free)."""

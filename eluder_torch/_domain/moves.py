@@ -12,6 +12,7 @@ from .box import Box
 
 _ROUNDINGS = 32  # tried for each point
 _MOST_PROJECTIONS = 8
+_MOST_ENTRIES = 2**22  # of the equations that are solved at once
 
 
 def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
@@ -124,6 +125,9 @@ def _projected(box: Box, points: Tensor, movable: Tensor) -> Tensor:
     matrix, right = map(torch.cat, zip(box.equalities, box.inequalities, strict=True))
     if len(right) == 0:
         return points
+    if len(points) > 1 and len(points) * len(right) * (len(right) + box.dim) > _MOST_ENTRIES:
+        halves = zip(points.chunk(2), movable.chunk(2), strict=True)
+        return torch.cat([_projected(box, *half) for half in halves])
     lower, upper = box._nearest(box.lower), box._nearest(box.upper)
     points, movable = points.clone(), movable & (upper > lower)
     identity = torch.eye(len(right)).to(points)

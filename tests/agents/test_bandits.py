@@ -312,6 +312,12 @@ def test_near_repeats_are_judged_by_level_and_on_the_log_scale():
         assert agent.ask(arms=[[1.5e-5, 0], [1.5e5, 0], other]).tolist() == [other]
 
 
+def test_an_arm_far_from_the_origin_is_abandoned_alone():
+    agent = GPUCB([[4e6], [4e6 + 1]], kernel=None, noise=1, beta=1)
+    agent.abandon(agent.ask())
+    assert agent.ask().item() == 4e6
+
+
 def test_abandoning_holds_in_every_context():
     agent = GPUCB([[1.0], [2.0]], kernel=None, noise=1, beta=1, context_dim=1)
     agent.abandon(agent.ask(context=[0.0]), context=[0.0])

@@ -299,10 +299,11 @@ def test_the_dimension_under_at_most():
     assert (found.points > 0).sum(1).max() == 1
 
 
-def test_a_start_between_steps_is_refused():
+@pytest.mark.parametrize("value", [0.32, 3 * 0.1])
+def test_a_start_between_steps_is_refused(value):
     box = et.Box([0], [1], steps={0: 0.1})
-    with pytest.raises(ValueError, match="not in Box"):
-        et.maximize_gain(box, 2, start=[[0.35]], **QUICK)
+    with pytest.raises(ValueError, match=r"nearest step is 0\.3\. "):
+        et.maximize_gain(box, 2, start=[[value]], **QUICK)
 
 
 def test_a_start_on_a_given_point_moves_off_it():

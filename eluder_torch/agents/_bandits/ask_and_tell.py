@@ -218,8 +218,10 @@ class AskAndTell(StoredAgent):
             [[1.0]]
         """
         rows = self._rows(x, "x", context)
+        points = rows[:, : self._like.shape[1]]
+        meant = [torch.cat([self._in_domain(point), point[None]])[:1] for point in points]
         self._pending = self._without(rows)[0]
-        self._abandoned = _joined(self._abandoned, rows)
+        self._abandoned = _joined(self._abandoned, torch.cat([self._like, *meant]))
 
     @detached
     def predict(
@@ -270,7 +272,7 @@ class AskAndTell(StoredAgent):
         if box is not None:
             own = box._nearest(point[None])
             if not box.contains(own):  # rounding can also take a point off a constraint
-                own = nearest_feasible(box, own[0])
+                own = nearest_feasible(box, own[0]) if box._free.any() else own[:0]
             sizes = (box.upper - box.lower) * (box._free & ~box._mask(box.log))
         assert own is not None
         known = torch.cat([self._offered, own])
@@ -282,7 +284,7 @@ class AskAndTell(StoredAgent):
         box, points = self._box, rows[:, : self._like.shape[1]]
         is_open = torch.ones_like(points[:, 0], dtype=torch.bool)
         for failed in self._abandoned:
-            near = (points - failed).abs() <= _SAME * (points.abs() + failed.abs())
+            near = points == failed
             if box is not None:
                 sides = (box._on_scale(box.upper) - box._on_scale(box.lower)) * box._ranged
                 near |= (box._on_scale(points) - box._on_scale(failed)).abs() < _NEAR * sides

@@ -1,3 +1,4 @@
+import itertools
 import math
 from pathlib import Path
 
@@ -5,6 +6,9 @@ import pytest
 from pytest import approx
 
 from eluder_torch._cli.inputs.factors import read_factors
+
+import oracles
+from oracles import f64
 
 
 def write(names, *rules, kind="{min: 0, max: 1}", more=""):
@@ -73,6 +77,23 @@ def test_a_stepped_mixture(eluder):
     write("abcdef", "a + b + c + d + e + f = 1", kind="{min: 0, max: 1, step: 0.1}")
     found = eluder.json("design f.yaml --size 6 --kernel linear --noise 0.01")
     assert found["gain"] == approx(6 * math.log(101))
+
+
+def test_twelve_decades(eluder):
+    write(["dose"], kind="{min: 1e-6, max: 1e6, log: true}")
+    found = eluder.json("design f.yaml --size 5 --kernel rbf --lengthscale 2 --noise 0.01")
+    assert found["gain"] >= 22.605
+    decades = sorted(math.log10(dose) for (dose,) in found["points"])
+    assert decades == approx([-6, -3, 0, 3, 6], abs=0.1)
+
+
+def test_categories_only(eluder):
+    write(["a"], kind="{categories: [x, y]}", more="  b: {categories: [p, q, r]}")
+    found = eluder.json("design f.yaml --size 3 --noise 0.01")
+    codes = f64(list(itertools.product(range(2), range(3))))
+    gram = 0.5 ** (codes[:, None] != codes).sum(-1).double().numpy()
+    assert found["gain"] == approx(oracles.best_gain(gram, 0.01, 3))
+    assert [len(set(column)) for column in zip(*found["points"], strict=True)] == [2, 3]
 
 
 @pytest.mark.parametrize(

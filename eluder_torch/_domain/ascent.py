@@ -42,7 +42,9 @@ class _Coordinates:
         self.entries = slice(None) if self.moving.all() else self.flat(self.moving) > 0
         lower, upper = box._on_scale(box.lower), box._on_scale(box.upper)
         self.span = (upper - lower)[self.free]
-        self.start: Array = self.flat(((box._on_scale(points) - lower) / (upper - lower))[self._mask])
+        self.start: Array = self.flat(
+            ((box._on_scale(points) - lower) / (upper - lower))[self._mask]
+        )
 
     @staticmethod
     def flat(values: Tensor) -> Array:
@@ -52,7 +54,9 @@ class _Coordinates:
         box, fractions = self.box, torch.tensor(unit).to(self.points)
         # SLSQP stops a hair inside its bounds, which would show as 7e-16 in a plan.
         fractions = torch.where((fractions - 0.5).abs() > 0.5 - 1e-13, fractions.round(), fractions)
-        inside = box._between(box.lower, box.upper, self.points.masked_scatter(self._mask, fractions))
+        inside = box._between(
+            box.lower, box.upper, self.points.masked_scatter(self._mask, fractions)
+        )
         return inside.clamp(box.lower, box.upper).where(self._mask, self.points)
 
     def rates(self, points: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from gymnasium.vector.utils import iterate
 from gymnasium.wrappers import Autoreset
 from torch import Tensor
 
-from .._util.errors import warn
 from .._neural.bonus import ExplorationBonus
+from .._util.errors import warn
 from ._mixin import BonusMixin, Encoder
 from ._spec import recorded, restored
 

@@ -21,13 +21,13 @@ def errors_of_one_split(seed):
     x, heights = grid.points[known], grid.values[known]
     fitted = et.kernels.fit(x, heights, max_points=600, seed=seed)
     model = {"kernel": fitted.kernel, "noise": fitted.noise}
-    targets, sides = grid.points.reshape(43, 51, 2)[1::2, 1::2].flatten(0, 1), grid.points.amax(0)
+    targets, sides = grid.points[held_out], grid.points.amax(0)
 
     def nearest(points):
         return torch.cdist(torch.as_tensor(points), x).argmin(1)
 
     def best(layer, size):
-        return et.optimal_design(layer, x, size, seed=seed, certify=False).indices
+        return et.optimal_design(layer, x, size, seed=seed, restarts=0, certify=False).indices
 
     def lattice(size):
         """Rows as evenly filled as the size allows, at the centres of equal cells."""
@@ -43,10 +43,10 @@ def errors_of_one_split(seed):
         return nearest(KMeans(size, n_init=10, random_state=seed).fit(targets).cluster_centers_)
 
     def errors(indices):
-        posterior, where = et.Posterior(**model), grid.points[held_out]
+        posterior = et.Posterior(**model)
         posterior.add(x[indices])
-        predicted = fitted.mean + posterior.mean(heights[indices] - fitted.mean, where)
-        squares = (predicted - grid.values[held_out]).square(), posterior.variance(where)
+        predicted = fitted.mean + posterior.mean(heights[indices] - fitted.mean, targets)
+        squares = (predicted - grid.values[held_out]).square(), posterior.variance(targets)
         return torch.stack([each.mean().sqrt() for each in squares])
 
     designs = {

@@ -67,13 +67,13 @@ class Limits:
     def best_totals(self, values: Tensor, size: int) -> Tensor:
         """For t = 1..size, bound the sum of non-negative `values` over any allowed t picks."""
         if self.labels is not None:
-            return self.best_values(self._within_quotas(values, size), size).cumsum(0)
+            return self.best_values(self.within_quotas(values, size), size).cumsum(0)
         if self.repeats:
             sizes = torch.arange(1, size + 1, device=values.device, dtype=values.dtype)
             return self.best_values(values, 1) * sizes
         return self.best_values(values, size).cumsum(0)
 
-    def _within_quotas(self, values: Tensor, size: int) -> Tensor:
+    def within_quotas(self, values: Tensor, size: int) -> Tensor:
         """The largest values of each label, as many as its quota."""
         assert self.labels is not None
         if self.repeats:

@@ -4,6 +4,7 @@ import collections
 import itertools
 
 import gpytorch
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -110,3 +111,31 @@ def test_targets_need_one_kernel():
     case, options = several("batch", 12)
     with pytest.raises(ValueError, match=r"batch shape \(2,\).*about targets"):
         et.maximize_gain(case.pool, 2, **options, targets=case.pool)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_simple_bound_for_outputs_that_nearly_repeat(seed):
+    kernel = gpytorch.kernels.MultitaskKernel(et.kernels.RBF(0.3), 3).double()
+    tasks = kernel.task_covar_module
+    tasks.covar_factor.data = torch.tensor(np.random.default_rng(seed).normal(size=(3, 1)))
+    tasks.raw_var.data.fill_(-18)
+    design = et.greedy_design([[0.0], [0.4]], 1, kernel=kernel, noise=1e-8)
+    with mpmath.workdps(50):
+        own = 1 + mpmath.log1p(mpmath.exp(-18)) / 1e-8
+        shared = sum(mpmath.mpf(value) ** 2 for value in tasks.covar_factor[:, 0].tolist()) / 1e-8
+        assert design.upper_bound >= mpmath.log(own**2 * (own + shared))
+
+
+def test_too_many_outputs_are_named():
+    kernel = gpytorch.kernels.MultitaskKernel(et.kernels.RBF(0.3), 60).double()
+    with pytest.raises(ValueError, match="over its 60 outputs"):
+        et.greedy_design([[0.0]], 1, kernel=kernel, noise=1e-7)
+
+
+def test_a_part_of_the_pool_holds_what_the_limits_need():
+    line, labels = torch.linspace(0, 1, 3000).double(), torch.arange(3000) == 1234
+    options = {"restarts": 0, "memory_limit": 5e5}
+    assert 1234 in et.optimal_design(torch.sum, line, 2, quotas=(labels, 1), **options).indices
+    options.update(kernel=et.kernels.RBF(0.05), noise=0.1, memory_limit=6e6)
+    with pytest.raises(ValueError, match=r"min_spacing=0.008 the search placed at most"):
+        et.maximize_gain(line, 200, min_spacing=0.008, **options)

@@ -28,15 +28,6 @@ def psd_sample(count: int, copies: int = 1) -> slice:
     return slice(None, None, max(1, math.ceil(count / most)))
 
 
-def require_no_overflow(pool: Pool) -> Pool:
-    if not pool.signal < 1e290:
-        raise ValueError(
-            f"k(x, x)/noise overflows float64 at noise={pool.noise.min().item():g}. "
-            "Raise noise or rescale the points."
-        )
-    return pool
-
-
 @dataclass(frozen=True, eq=False)
 class KernelCriterion(Criterion):
     incremental = concave = True
@@ -77,7 +68,13 @@ class KernelCriterion(Criterion):
             raise not_psd(f"k(x, x) is {prior.min().item():.3g}")
         if check and not self.covariance.known_psd:
             require_psd(self.covariance.matrix(rows[psd_sample(len(rows))]))
-        return require_no_overflow(Pool(criterion, points, rows, prior, prior).with_noise(noise))
+        pool = Pool(criterion, points, rows, prior, prior).with_noise(noise)
+        if not pool.signal < 1e290:
+            raise ValueError(
+                f"k(x, x)/noise overflows float64 at noise={pool.noise.min().item():g}. "
+                "Raise noise or rescale the points."
+            )
+        return pool
 
     def factors(self, pool: Pool, capacity: int) -> list[Factor]:
         factors = []

@@ -25,7 +25,9 @@ from ..._posterior.factor import Index
 from ..._util.memory import chunks, require_memory
 from ..pool import Observed, Pool, State
 from .base import Entries
-from .kernel import KernelCriterion, psd_sample, require_no_overflow
+from .kernel import KernelCriterion, psd_sample
+
+_MOST_GAIN = 600  # of one point: scores are its exponential
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +66,18 @@ class MeanGain(KernelCriterion):
         if check and not self.covariance.known_psd:
             require_psd(self.matrix(points[psd_sample(len(points), self.copies)]))
         noise = torch.as_tensor(noise).to(points).expand(len(points))
-        alone = _mean_gain(self.blocks(points), noise).expm1()
-        return require_no_overflow(Pool(self, points, points, noise * alone, noise))
+        blocks, outputs = self.blocks(points), self.covariance.outputs
+        if outputs > 1:  # a block's small eigenvalues err by a share of its large ones
+            error = self.covariance.entry_error(points.shape[1]) + 8 * outputs * ROUNDOFF
+            margin = error * diagonal(blocks).sum(-1)[..., None, None]
+            blocks = blocks + margin * identity(outputs, blocks)
+        alone = _mean_gain(blocks, noise)
+        if not (alone < _MOST_GAIN).all():
+            raise ValueError(
+                f"One point adds {alone.max().item():.0f} nats over its {outputs} outputs, and "
+                f"the searches hold at most {_MOST_GAIN}. Raise noise, or use fewer outputs."
+            )
+        return Pool(self, points, points, noise * alone.expm1(), noise)
 
     def embed(self, x: Tensor) -> Tensor:
         return x

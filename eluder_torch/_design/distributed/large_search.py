@@ -112,6 +112,9 @@ def maximize_in_parts(
         require_enough(candidates.size, candidates.allowed_count, limits, candidates.ruled_out)
         picks, size = [], candidates.size
         bounds = Bounds.unknown(size, candidates.noise)
+        if limits.labels is not None:  # a random part could miss a rare label that a design needs
+            allowed = (~candidates.barred).nonzero()[:, 0]
+            picks = limits.subset(allowed).within_quotas(allowed, size)[:size].tolist()
     most = min(_MOST_SEARCHED, Footprint(candidates, size, swaps=True).affordable())
     greedy = candidates.barred.new_tensor(picks, dtype=torch.long)
     drawn = torch.randint(len(points), (max(most - 2 * len(greedy), 0),), generator=generator)

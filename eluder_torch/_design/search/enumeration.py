@@ -64,6 +64,8 @@ def enumeration_work(count: int, size: int, limits: Limits) -> float:
     """The cost of enumerating, as a share of what is affordable."""
     if count > _MOST_CANDIDATES or size > 100_000 or 8 * count**2 > allowed_entries():
         return math.inf
+    if count < size and not (limits.repeats or limits.budgeted):
+        return math.inf
     entries = 0
     for t in _sizes(size, limits):
         designs = math.comb(count + t - 1 if limits.repeats else count, t)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._domain.box import Box
 from .._domain.limits import Limits
+from .._domain.listing import finite_points
 from .._domain.quotas import Quotas
-from .._domain.sampling import finite_points
-from .._util.checks import TensorLike, as_count, as_indices, as_points_like, require_flag
+from .._util.checks import TensorLike, as_count, as_indices, as_points, as_points_like, require_flag
 from .._util.clock import Clock
 from .._util.memory import limited
 from .._util.modes import detached
@@ -113,7 +113,9 @@ def optimal_design(
         checked, noise = as_criterion(criterion, setting)
         require_room(checked, size, like)
         if start is not None:
-            start = as_points_like(start, "start", like, "the box", batched=False).detach()
+            typed = as_points(start, "start", batched=False).detach()
+            start = as_points_like(typed, "start", like, "the box", batched=False)
+            start = box._unrounded(start.to(typed.dtype))
             check_start(start, box, size, checked.given.points, limits)
         if (candidates := finite_points(box)) is None:
             search = BoxSearch(box, checked, noise, size, limits, generator, clock)

@@ -8,7 +8,8 @@ from torch import Tensor
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .._domain.box import Box
 from .._domain.limits import Limits
-from .._domain.sampling import Sampler, finite_points
+from .._domain.listing import finite_points
+from .._domain.sampling import Sampler
 from .._util.checks import TensorLike, as_noise, as_number, as_points, result_dtype
 from .bounds.box_bound import BoxRelaxation
 from .bounds.relaxation import Relaxation

@@ -10,7 +10,6 @@ from torch import Tensor
 from .ascent import nearest_feasible
 from .box import Box
 from .listing import empty_region
-from .listing import finite_points as finite_points
 from .moves import repaired, tied_levels, uniform
 from .rows import first_occurrences
 

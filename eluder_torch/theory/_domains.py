@@ -8,7 +8,7 @@ from .._dimension.function_class import FunctionClass, require_domain
 from .._dimension.result import EluderDimension
 from .._dimension.sizes import Extent, largest_norm
 from .._domain.box import Box
-from .._domain.sampling import finite_points
+from .._domain.listing import finite_points
 from .._util.checks import TensorLike, as_count, as_number, as_scale
 from ._results import Bound
 

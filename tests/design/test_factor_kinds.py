@@ -299,11 +299,12 @@ def test_the_dimension_under_at_most():
     assert (found.points > 0).sum(1).max() == 1
 
 
-@pytest.mark.parametrize("value", [0.32, 3 * 0.1])
-def test_a_start_between_steps_is_refused(value):
+def test_a_start_may_be_rounded_but_not_between_steps():
     box = et.Box([0], [1], steps={0: 0.1})
     with pytest.raises(ValueError, match=r"nearest step is 0\.3\. "):
-        et.maximize_gain(box, 2, start=[[value]], **QUICK)
+        et.maximize_gain(box, 2, start=[[0.31]], **QUICK)
+    for start in ([[3 * 0.1]], torch.tensor([[0.3]])):
+        assert box.contains(et.maximize_gain(box, 2, start=start, **QUICK).points).all()
 
 
 def test_a_start_on_a_given_point_moves_off_it():

@@ -281,7 +281,7 @@ def check_start(start: Tensor, box: Box, size: int, given: Tensor, limits: Limit
     for row, column in ((steps != start) & box._mask(box.steps)).nonzero()[:1].tolist():
         raise ValueError(
             f"start[{row}, {column}] is {start[row, column].item()}, and the nearest step is "
-            f"{steps[row, column].item()}. Pass the steps themselves, in float64."
+            f"{steps[row, column].item()}. Pass the steps themselves."
         )
     outside = (~box.contains(start)).nonzero()[:, 0].tolist()
     if outside:

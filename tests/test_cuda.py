@@ -260,6 +260,17 @@ def test_eluder_dimension(kind, domain, tmp_path):
     assert et.EluderDimension.load(tmp_path / "found.pt", function_class).lower == found.lower
 
 
+@pytest.mark.parametrize("shape", [(2500, 6), (40, 60)])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_quick_bracket(shape, dtype):
+    x, options = (rand(*shape) - 0.5).to(dtype), {"epsilon": 1.0, "effort": "quick", "restarts": 1}
+    found, expected = (et.eluder_dimension(et.RKHSBall(), on, **options) for on in (x.cuda(), x))
+    assert found.indices.is_cuda
+    assert found.verify()
+    assert found.lower == approx(expected.lower, rel=0.15, abs=1)
+    assert found.upper == approx(expected.upper, rel=0.02, abs=1)
+
+
 def test_finite_class(tmp_path):
     def work(put):
         table = et.FiniteClass(put(torch.randint(4, (12, 7, 2))))
@@ -387,6 +398,13 @@ def test_sequences_do_not_wait_for_each_step(name, dims, epsilon):
     pool = check_space(x, KERNELS[name](), (epsilon / 2) ** 2, generator).pool
     count = synchronisations(lambda: found.append(narrowest_first(pool, generator, Clock(), 0.5)))
     assert count < len(found[0]) / 2
+
+
+def test_a_quick_bracket_waits_for_blocks_and_not_for_steps():
+    x, found = rand(3000, 200).cuda() - 0.5, []
+    options = {"epsilon": 1.0, "effort": "quick"}
+    count = synchronisations(lambda: found.append(et.eluder_dimension(et.RKHSBall(), x, **options)))
+    assert count < 0.75 * found[0].lower
 
 
 def test_a_class_with_only_a_width():

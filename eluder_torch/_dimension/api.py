@@ -37,10 +37,11 @@ def eluder_dimension(
             `GeneralizedLinearClass` or `NetworkClass`, or your own `FunctionClass`.
         domain: Candidates, shape (N, d), or a `Box`. A `FiniteClass` brings its own, so takes None.
         epsilon: The scale below which two functions count as agreeing.
-        effort: "quick", "default" or "thorough". Each proves both ends, and starts from the one
-            before, so more effort never loosens a bracket.
+        effort: "quick", "default" or "thorough". Each proves both ends, and begins with the work
+            of the one before. On explicit features, quick is tens of times faster than the default.
         restarts: How many more sequences to grow. For an RKHS, linear or quadratic class the
-            default scales with the problem's size; for others it is 0.
+            default scales with the effort and the problem's size; for others it is 0, or 4 at
+            thorough effort.
         seed: Seeds this call's own generator.
         time_limit: Seconds after which a looser bracket is returned.
         progress: Whether to show a progress bar. By default, on a terminal.
@@ -54,6 +55,8 @@ def eluder_dimension(
         >>> found = et.eluder_dimension(et.RKHSBall(), [[1.0], [0.5], [0.1]], epsilon=0.5)
         >>> found.lower, found.upper, found.indices.tolist(), found.verify()
         (2, 2, [1, 0], True)
+        >>> et.eluder_dimension(et.RKHSBall(), torch.eye(4), epsilon=0.5, effort="quick").saturated
+        True
     """
     clock, generator = Clock(time_limit, progress), make_generator(seed)
     require_domain(function_class, domain)

@@ -18,8 +18,8 @@ from .upper import Opening, least_level
 _FIRST_RHO = 0.5
 _ROUNDS = 4
 _POWER = 4.0  # of the slopes by which weights are multiplied; halved when a step overshoots
-_TOLERANCE = 0.005
-_LEAST_SUPPORT = 2048
+_TOLERANCE = 0.01
+_SUPPORT, _LEAST_SUPPORT = 1.5, 2048  # candidates that carry weight: for each unit, and in all
 
 
 def quick_uppers(pool: Pool, known: int, clock: Clock) -> Uppers:
@@ -54,7 +54,7 @@ def _tangent_upper(pool: Pool, size: float, clock: Clock) -> int | float:
         if clock.expired():
             break
         pool = pool.with_noise(rho * unit)
-        support, carried = _thinned(weights, max(_LEAST_SUPPORT, int(2 * size)))
+        support, carried = _thinned(weights, max(_LEAST_SUPPORT, int(_SUPPORT * size)))
         at, parts = Observing(pool.subset(support), carried), []
         for part in chunks(len(pool), pool.rows.shape[1], least=1024, device=support.device):
             if clock.expired():

@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
 
 
 _PLANS = {
-    "quick": _Plan(1, 2.0, 2e-2, 1e10),
+    "quick": _Plan(5, 3.0, 2e-2, 4e9),
     "default": _Plan(6, 2.0, 2e-3, 6e10),
     "thorough": _Plan(16, math.sqrt(2), 5e-4, 2e11),
 }
@@ -123,7 +123,8 @@ def certified_uppers(
         if _length_below(best.crossing, 1) <= len(picks) or clock.expired():
             break
         found = solve(best.rho * step)
-        if found.crossing < best.crossing:
+        # Nearly independent points can have no bound at all until the level is high enough.
+        if found.crossing < best.crossing or (turned and best.crossing == math.inf):
             best, turned = found, True
         elif turned:
             break

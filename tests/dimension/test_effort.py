@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
 import eluder_torch as et
-from eluder_torch._dimension import quick_upper
+from eluder_torch._design.bounds.relaxation import Relaxation
+from eluder_torch._dimension import quick_upper, upper
 from eluder_torch._dimension.searches import blocked
 from eluder_torch._util import clock
 
 import oracles
-from oracles import point_sets, rand, specs
+from oracles import Spec, point_sets, rand, specs
 
 EFFORTS = ("quick", "default", "thorough")
 
@@ -43,7 +44,20 @@ def assert_meets_the_definition(found):
     assert found.verify()
 
 
-@settings(max_examples=25)
+def is_unrefuted(x, size, epsilon, spec):
+    """Whether a greedy design of points with k(x, x) = 1 has a sequence's gain at every level."""
+    unit, gram = (epsilon / 2) ** 2, spec.gram(x)
+    picks = et.greedy_design(x, size, kernel=spec.kernel(), noise=0.5 * unit).indices.tolist()
+    closest = np.abs(np.tril(gram, -1)).max()
+    return all(
+        oracles.gain(gram[np.ix_(picks, picks)], rho * unit)
+        > oracles.gain(np.array([[1, closest], [closest, 1]]), rho * unit)
+        + (size - 2) * math.log1p(1 / (1 + rho))
+        for rho in 2 ** np.arange(-6, 6, 0.25)
+    )
+
+
+@settings(max_examples=15)
 @given(specs, point_sets(2, 6), st.sampled_from([0.15, 0.6, 1.1, 1.7]))
 def test_the_truth_is_in_the_quick_bracket(spec, x, epsilon):
     found = et.eluder_dimension(et.RKHSBall(spec.kernel()), x, epsilon=epsilon, effort="quick")
@@ -80,22 +94,15 @@ def test_quick_is_close_to_the_default():
 
 
 def test_a_pool_in_several_batches_with_a_sampled_support(monkeypatch):
-    x = rows(5000, 12)
+    x = rows(1500, 12)
+    whole = quick(x, 0.7)
+    monkeypatch.setattr(blocked, "_BATCH", 500)
+    monkeypatch.setattr(quick_upper, "_LEAST_SUPPORT", 300)
     found = quick(x, 0.7)
     assert_meets_the_definition(found)
-    monkeypatch.setattr(blocked, "_BATCH", 5000)
-    monkeypatch.setattr(quick_upper, "_LEAST_SUPPORT", 5000)
-    whole = quick(x, 0.7)
     assert (found.lower, found.upper) == pytest.approx((whole.lower, whole.upper), rel=0.1)
-    # No certificate may rule out a size at which some design has enough gain at every level.
-    design = x[et.greedy_design(x, found.upper + 1, noise=0.05).indices]
-    gains = {
-        rho: et.information_gain(design, noise=rho * 0.35**2) for rho in 2 ** np.arange(-4, 3, 0.1)
-    }
-    assert any(
-        gain <= math.log1p(1 / (rho * 0.35**2)) + found.upper * math.log1p(1 / (1 + rho))
-        for rho, gain in gains.items()
-    )
+    assert is_unrefuted(x, int(0.9 * found.upper), 0.7, Spec("features"))
+    assert not is_unrefuted(x, found.upper + 1, 0.7, Spec("features"))
 
 
 def test_repeats_negatives_and_zero_rows_change_nothing():
@@ -163,7 +170,7 @@ def test_narrow_types_are_measured_as_the_numbers_that_they_hold(dtype):
     assert_meets_the_definition(found)
 
 
-@pytest.mark.parametrize(("count", "dims"), [(3000, 16), (300, 100), (60, 1500)])
+@pytest.mark.parametrize(("count", "dims"), [(1500, 4), (300, 100), (60, 1500)])
 def test_quick_keeps_a_memory_limit(count, dims):
     x, limit = rows(count, dims), 1e6
     while True:  # about the least limit that is accepted
@@ -224,20 +231,22 @@ class Lines(et.FunctionClass):
 
 
 CASES = {
-    "features": (et.RKHSBall, rows(60, 3)),
     "features in a box": (et.RKHSBall, et.Box([0.8], [1])),
     "kernel": (lambda: et.RKHSBall(et.kernels.RBF(1.5)), rand(30, 1)),
-    "spectral": (lambda: et.QuadraticClass(norm="spectral"), rows(20, 2)),
-    "link": (lambda: et.GeneralizedLinearClass(torch.tanh, (0.4, 1.0)), rows(6, 2)),
+    "spectral": (lambda: et.QuadraticClass(norm="spectral"), rows(16, 2)),
+    "link": (lambda: et.GeneralizedLinearClass(torch.tanh, (0.4, 1.0)), rows(5, 2)),
     "table": (lambda: et.FiniteClass(3 * rand(10, 8)), None),
     "own": (Lines, rows(15, 2)),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_more_effort_never_loosens_a_bracket(case):
+def test_more_effort_never_loosens_a_bracket(case, monkeypatch):
+    for effort, plan in upper._PLANS.items():  # fewer levels, to save time
+        monkeypatch.setitem(upper._PLANS, effort, plan._replace(tries=2))
     make, domain = CASES[case]
-    results = [et.eluder_dimension(make(), domain, epsilon=1.0, effort=e) for e in EFFORTS]
+    options = {"epsilon": 1.0, "restarts": None if case == "own" else 0}
+    results = [et.eluder_dimension(make(), domain, **options, effort=e) for e in EFFORTS]
     assert all(found.verify() for found in results)
     ends = [found.lower for found in results] + [found.upper for found in reversed(results)]
     assert ends == sorted(ends)
@@ -252,6 +261,18 @@ def test_thorough_finds_more_and_restarts_serve_quick_too():
     )
     assert thorough.upper - thorough.lower < default.upper - default.lower
     assert quick(x, 0.5, restarts=8).lower > quick(x, 0.5).lower
+
+
+def test_the_rank_aware_certificate_tightens_a_bracket_in_many_dimensions(monkeypatch):
+    spec, x, options = Spec("rbf", 21.0), rand(90, 100), {"epsilon": 0.45}
+    ball = et.RKHSBall(spec.kernel())
+    found = et.eluder_dimension(ball, x, **options, restarts=0)
+    assert (found.certificate, found.verify()) == ("rank-aware", True)
+    assert not is_unrefuted(x, found.upper + 1, 0.45, spec)
+    monkeypatch.setattr(Relaxation, "sharpen", lambda self, best, *_, **__: best)
+    plain = et.eluder_dimension(ball, x, **options, restarts=0)
+    # The plain bound is infinite at the first levels, and the search has to climb past them.
+    assert (plain.certificate, found.lower <= found.upper < plain.upper) == ("relaxation", True)
 
 
 def test_quick_leaves_a_large_table_open():

@@ -19,10 +19,14 @@ from ..geometry import dot_error
 from ..independence import Unscaled
 from .walk import ProvedSteps
 
-_RHOS = (1.0, 0.3, 0.1, 3.0, 10.0)  # the first finds most steps; the others find what it cannot
+# Each level ρ, and the imbalance at which the walk leaves it for the next. The best level falls as
+# the sequence grows. The last two find the few steps that only a high level shows.
+_LEVELS = ((1.0, 1.1), (0.45, 1.2), (0.18, math.inf), (2.0, math.inf), (10.0, math.inf))
 _SHORTLIST = 256
 _BLOCK = 32
-_BATCH = 2048  # candidates that are kept up to date at a time, or 8 for each feature if more
+# Candidates kept up to date at a time. Splitting a pool costs a few percent of the length, but it
+# bounds the memory and the time of a step.
+_BATCH = 16384
 _MARGIN = 1e-6  # leaves the proof its allowance for rounding
 _RESOLVED = 1e-8  # the share of a variance that is still accurate after subtractions
 
@@ -38,23 +42,24 @@ def blocked_walk(pool: Pool, blur: Tensor, clock: Clock) -> ProvedSteps:
     # Rows that barely exceed ε/2S have no length to lose, so their witnesses must stay near them.
     start = max(1.0, 0.5 / max(pool.prior.median().item() / unit - 1, _MARGIN))
     with clock.bar("sequence", None) as advance:
-        for rho in (start * share for share in _RHOS):
+        for share, most in _LEVELS:
             candidates = waiting.nonzero()[:, 0]
             if len(candidates) == 0 or clock.expired():
                 break
-            level = _Level(rows, torch.cat(picks), rho, unit)
-            batches = math.ceil(len(candidates) / max(_BATCH, 8 * rows.shape[1]))
-            for first in range(batches):
-                if clock.expired():
-                    break
-                waiting[candidates[first::batches]] = False
-                level.watch(candidates[first::batches])
+            level = _Level(rows, torch.cat(picks), start * share, unit)
+            batches = math.ceil(len(candidates) / _BATCH)
+            for batch in (candidates[first::batches] for first in range(batches)):
+                level.watch(batch)
                 while len(shortlist := level.narrowest(blur)) and not clock.expired():
+                    if level.imbalance(shortlist) > most:
+                        break
                     taken, weights = level.take(shortlist, blur)
                     picks.append(taken)
                     witnesses.append(weights)
                     advance(len(taken))
-                waiting[level.undecided()] = True
+                waiting.index_fill_(0, batch, False).index_fill_(0, level.undecided(), True)
+                if len(shortlist) or clock.expired():
+                    break
     weights = torch.cat(witnesses)
     witnesses.clear()
     return _proved(pool, torch.cat(picks), weights if basis is None else weights @ basis.T)
@@ -99,6 +104,11 @@ class _Level:
         # Unit rows tie at first, and rounding is not to decide.
         keys = (excess[passing] * blur[self._members[passing]]).log().float()
         return passing[keys.argsort(stable=True)[:_SHORTLIST]]
+
+    def imbalance(self, shortlist: Tensor) -> float:
+        """Σ g(xᵢ)² over ‖g‖² for a typical witness g. Above 1, a lower level does better."""
+        ratios = self._variances[shortlist] / self._norms[shortlist]
+        return self._rho * (ratios.median().item() - 1)
 
     def take(self, shortlist: Tensor, blur: Tensor) -> tuple[Tensor, Tensor]:
         """Add a block of the shortlist to the sequence. Returns its rows and their witnesses."""

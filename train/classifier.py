@@ -69,7 +69,7 @@ def run(config: Config) -> dict[str, Any]:
 
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, Any]:
-    config = recipe.load(Config, "classifier", arguments, steps=40, probe_size=16)
+    config = recipe.load(Config, "classifier", arguments, steps=40)
     return recipe.report(config, run(config))
 
 

@@ -100,7 +100,7 @@ def run(config: Config) -> dict[str, Any]:
 
 
 def main(arguments: Sequence[str] | None = None) -> dict[str, Any]:
-    config = recipe.load(Config, "self_supervised", arguments, steps=40, probe_size=24)
+    config = recipe.load(Config, "self_supervised", arguments, steps=40)
     return recipe.report(config, run(config))
 
 

@@ -1,9 +1,9 @@
 """One row of features for each input, from a network's layer or from its gradients."""
 
 import reprlib
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -14,7 +14,7 @@ from .._util.modes import detached
 from .batches import Forward, Inputs, batches_of, default_forward, for_model, leading_tensor
 from .gradients import GradientRows, Gradients
 from .isolation import untouched
-from .layers import Reduce, Reduction, find_layer, layer_rows, unwrapped
+from .layers import Reduce, Reduction, Tap, find_layer, joined, layer_rows, unwrapped
 from .ranks import from_every_rank
 
 Normalize = Literal["none", "rows", "global", "centered"]
@@ -73,43 +73,12 @@ class Extractor:
         name = self.layer.layer if isinstance(self.layer, Gradients) else self.layer
         find_layer(unwrapped(model), name or "")
 
-    @detached
     def raw(self, model: nn.Module, inputs: Any, name: str) -> Extracted:
         """The features as the network gives them, on the device of the inputs."""
-        model, forward = unwrapped(model), self.forward or default_forward
-        batches: Any = batches_of(inputs, name, self.batch_size)
-        with untouched(model, self.seed), closing(batches):
-            if isinstance(self.layer, Gradients):
-                rows_of: Any = GradientRows(model, self.layer, forward, self.seed)
-            else:
-                layer = find_layer(model, self.layer)
-                rows_of = partial(layer_rows, model, self.layer, layer, forward, self.reduce)
-            parts = [
-                rows_of(for_model(batch, model)).to(leading_tensor(batch).device).double()
-                for batch in batches
-            ]
-        return Extracted(self.joined(parts), getattr(rows_of, "sketched", False))
-
-    def gathered(self, model: nn.Module, inputs: Any, name: str, *, shards: bool) -> Extracted:
-        """`raw` on every rank: all their rows if they hold shards, and else those of rank 0."""
-
-        def on_cpu() -> tuple[Tensor, bool]:
-            rows, sketched = self.raw(model, inputs, name)
-            return rows.cpu(), sketched
-
-        found = from_every_rank(on_cpu)[: None if shards else 1]
-        return Extracted(self.joined([rows for rows, _ in found]), found[0][1])
+        return extract_together([self], model, inputs, name)[0]
 
     def joined(self, parts: list[Tensor]) -> Tensor:
-        parts = [part for part in parts if len(part)]
-        if len(widths := {part.shape[1] for part in parts}) > 1:
-            raise ValueError(
-                f"layer {self.layer!r} gave {sorted(widths)} features in different batches. Pad "
-                "the inputs to one size, or pool them with reduce='token_mean' or 'spatial_mean'."
-            )
-        if not parts:
-            return torch.zeros(0, 0, dtype=torch.float64)
-        return torch.cat([part.to(parts[0].device) for part in parts])
+        return joined(self.layer, parts)
 
     def finished(self, rows: Tensor, name: str) -> Tensor:
         """Checked and normalised."""
@@ -118,6 +87,52 @@ class Extractor:
         remedy = f"Check the network's weights, and that row of {name}."
         require_finite(rows, "features", remedy)
         return normalized(rows, self.normalize)
+
+
+@detached
+def extract_together(
+    extractors: list[Extractor],
+    model: nn.Module,
+    inputs: Any,
+    name: str,
+    prepare: Callable[[Any], Any] = lambda batch: batch,
+) -> list[Extracted]:
+    """Raw features for extractors that differ only in `layer`. Named layers share one pass."""
+    model, options = unwrapped(model), extractors[0]
+    forward = options.forward or default_forward
+    batches: Any = batches_of(inputs, name, options.batch_size)
+    parts: list[list[Tensor]] = [[] for _ in extractors]
+    taps, gradients = {}, {}
+    with untouched(model, options.seed), closing(batches):
+        for index, extractor in enumerate(extractors):
+            if isinstance(extractor.layer, Gradients):
+                gradients[index] = GradientRows(model, extractor.layer, forward, options.seed)
+            else:
+                taps[index] = Tap(model, extractor.layer, options.reduce)
+        for given in batches:
+            first, batch = leading_tensor(given), prepare(given)
+            found = {i: rows_of(for_model(batch, model)) for i, rows_of in gradients.items()}
+            if taps:
+                tapped = layer_rows(model, [*taps.values()], forward, for_model(batch, model))
+                found.update(zip(taps, tapped, strict=True))
+            for index, rows in found.items():
+                parts[index].append(rows.to("cpu" if first is None else first.device).double())
+    return [
+        Extracted(extractor.joined(parts[i]), i in gradients and gradients[i].sketched)
+        for i, extractor in enumerate(extractors)
+    ]
+
+
+def gathered(
+    extractors: list[Extractor], extract: Callable[[], list[Extracted]], *, shards: bool
+) -> list[Extracted]:
+    """`extract` on every rank: all their rows if they hold shards, and else those of rank 0."""
+    ranks = from_every_rank(lambda: [Extracted(r.cpu(), sketched) for r, sketched in extract()])
+    found = zip(*ranks[: None if shards else 1], strict=True)
+    return [
+        Extracted(extractor.joined([part.rows for part in parts]).double(), parts[0].sketched)
+        for extractor, parts in zip(extractors, found, strict=True)
+    ]
 
 
 @detached
@@ -140,15 +155,18 @@ def extract_features(
     Args:
         model: Any network.
         layer: A name from `model.named_modules()`, "" for the output, or `Gradients`. Of a tuple
-            or a dict the first tensor is taken, and of several calls the last.
-        inputs: A tensor (n, …), a tuple or dict of such tensors, a `Dataset` or a `DataLoader`.
+            or a dict the first tensor that is not a scalar loss is taken. Of several calls the
+            last is, unless they run a batch's crops of different sizes, which get a row each.
+        inputs: A tensor (n, …), a list of n strings, a tuple or dict of such columns, a `Dataset`
+            or a `DataLoader`.
         reduce: For outputs with more than two dimensions: "flatten"; "spatial_mean" for
-            (n, channels, …); "token_mean", "first_token" or "last_token" for (n, tokens, width);
-            or a function of the layer's output.
+            (n, channels, …); "token_mean", "first_token" or "last_token" for (n, tokens, width),
+            which skip what an attention mask marks as padding; or a function of the output.
         normalize: "none"; "rows" gives each row norm 1; "global" scales all rows by one factor to
             a mean squared norm of 1; "centered" subtracts their mean before that.
-        forward: How to run a batch, as a function of (model, batch). By default a tensor is passed
-            as it is, a tuple gives its first item, and a dict gives keyword arguments.
+        forward: How to run a batch, as a function of (model, batch), which gets the batch in the
+            loader's own classes. By default a tensor or a list of strings is passed as it is, a
+            tuple gives its first item, and a dict gives keyword arguments.
         batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
         seed: Seeds the sketch, and whatever the network and the loader draw.
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._util.checks import as_count, require_choice
 from .._util.memory import require_memory
 from .._util.seeds import make_generator
-from .batches import Forward, leading_tensor, map_tensors, rows_of, tensors_in
+from .batches import Forward, cloned, leaves_of, map_tensors, rows_of, size_of, tensors_in
 from .layers import find_layer
 
 _CHUNK_ENTRIES = 2**23  # of per-input gradients held at once
@@ -31,7 +31,8 @@ class Gradients:
         sketch: The number of features. None, or at least the number of parameters, is exact.
         layer: Use this layer's parameters, frozen or not. By default, all trainable parameters.
         output: The number to differentiate: "sum" of the outputs over √outputs, their "max", the
-            index of one, or a function from the model's output to one number for each input.
+            index of one, or a function from the model's output to one number for each input. A
+            scalar loss that the model returns before its outputs is passed over.
 
     Examples:
         >>> model, x = torch.nn.Linear(2, 1), torch.tensor([[3.0, 4.0]])
@@ -61,10 +62,17 @@ class _Scalar(nn.Module):
     def __init__(self, model: nn.Module, forward: Forward, output: Any) -> None:
         super().__init__()
         self.model, self._run, self._output = model, (forward,), (output,)
+        self._losses = 0
+
+    def skip_losses(self, batch: Any) -> None:
+        """Note the scalars that precede the outputs. Two inputs tell them from a squeezed one."""
+        if not callable(self._output[0]):
+            tensors = tensors_in(self._run[0](self.model, rows_of(batch, slice(2))))
+            self._losses = next((i for i, tensor in enumerate(tensors) if tensor.ndim), 0)
 
     def forward(self, batch: Any) -> Tensor:
         (choice,), result = self._output, self._run[0](self.model, batch)
-        tensors = tensors_in(choice(result) if callable(choice) else result)
+        tensors = tensors_in(choice(result) if callable(choice) else result)[self._losses :]
         if not tensors or (callable(choice) and tensors[0].numel() != 1):
             got = tuple(tensors[0].shape) if tensors else "no tensor"
             raise ValueError(
@@ -115,16 +123,21 @@ class GradientRows:
             self._hashes[name] = order.to(parameter.device), signs.to(parameter.device)
 
     def __call__(self, batch: Any) -> Tensor:
-        first = leading_tensor(batch)
-        self._count += len(first)
+        if (size := size_of(batch)) is None:
+            raise TypeError(
+                f"A batch is {reprlib.repr(batch)}, which Gradients cannot split into inputs. Make "
+                "the loader give tensors or lists, or tuples or dicts of them."
+            )
+        self._count += size
         require_memory(
             self._count * self._width,
-            first.device,
+            next(iter(self._parameters.values())).device,
             f"Keeping {self._width:,} gradient entries for each of {self._count:,} inputs",
             "Pass a smaller sketch, as in Gradients(512).",
         )
+        self._scalar.skip_losses(cloned(batch))
         step = max(1, _CHUNK_ENTRIES // self._total)
-        parts = (rows_of(batch, slice(i, i + step)) for i in range(0, len(first), step))
+        parts = (rows_of(batch, slice(i, i + step)) for i in range(0, size, step))
         return torch.cat([self._rows(self._gradients(part)) for part in parts])
 
     def _value(self, parameters: dict[str, Tensor], batch: Any) -> Tensor:
@@ -132,22 +145,28 @@ class GradientRows:
         return value
 
     def _gradients(self, batch: Any) -> dict[str, Tensor]:
-        if self._vectorised:
+        count = size_of(batch) or 0
+        columns = (isinstance(x, Tensor) and x.shape[:1] == (count,) for x in leaves_of(batch))
+        if self._vectorised and all(columns):
             try:
                 return self._all_at_once(batch)
             except (RuntimeError, ValueError):
                 # vmap refuses recurrent layers and branches on values. A true fault recurs below.
                 self._vectorised = False
-        count = len(leading_tensor(batch))
         each = [self._one(rows_of(batch, slice(i, i + 1))) for i in range(count)]
         return dict(zip(self._parameters, map(torch.stack, zip(*each, strict=True)), strict=True))
 
     def _all_at_once(self, batch: Any) -> dict[str, Tensor]:
-        gradient = torch.func.vmap(torch.func.grad(self._value), (None, 0), randomness="different")
+        def value(parameters: dict[str, Tensor], columns: list[Tensor]) -> Tensor:
+            # vmap knows only plain containers, so the batch's own are put back in here.
+            remaining = iter(columns)
+            return self._value(parameters, map_tensors(lambda _: next(remaining), batch))
+
+        gradient = torch.func.vmap(torch.func.grad(value), (None, 0), randomness="different")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="There is a performance drop")
             found: dict[str, Tensor] = gradient(
-                self._parameters, map_tensors(lambda tensor: tensor.unsqueeze(1), batch)
+                self._parameters, [tensor.unsqueeze(1) for tensor in tensors_in(batch)]
             )
         return found
 

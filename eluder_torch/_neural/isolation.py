@@ -94,6 +94,10 @@ def _on_copies(module: nn.Module) -> Iterator[None]:
         name: buffer.clone() if isinstance(buffer, Tensor) else buffer
         for name, buffer in module._buffers.items()
     }
+    state.update({name: list(value) for name, value in saved.items() if type(value) is list})
+    for name in saved.get("_defaults", ()):  # the running totals of a torchmetrics metric
+        if isinstance(saved.get(name), Tensor):
+            state[name] = saved[name].clone()
     try:
         yield
     finally:

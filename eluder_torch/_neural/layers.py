@@ -3,16 +3,21 @@
 import difflib
 import reprlib
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .batches import Forward, leading_tensor, tensors_in
+from .batches import Forward, crops_in, leading_tensor, size_of
+from .padding import Padding
 
 Reduction = Literal["flatten", "spatial_mean", "token_mean", "first_token", "last_token"]
 Reduce: TypeAlias = Reduction | Callable[[Any], Tensor]
 
+_NAMES_LISTED = 12
 _SEQUENCE_LAYERS = (
     nn.RNNBase,
     nn.MultiheadAttention,
@@ -39,66 +44,132 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
         # A part keeps its name when it is compiled.
         modules[".".join(part for part in path.split(".") if part != "_orig_mod")] = module
     if name not in modules:
-        close = difflib.get_close_matches(name, modules, 1)
+        names = [path for path in modules if path]
+        close = difflib.get_close_matches(name, names, 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
-        listed = ", ".join(repr(path) for path in modules if path)
+        rest = ""
+        if len(names) > _NAMES_LISTED:
+            names = difflib.get_close_matches(name, names, 4, cutoff=0)
+            rest = f", the nearest of {len(modules) - 1} in model.named_modules()"
+        listed = ", ".join(map(repr, names))
         raise ValueError(
             f"layer is {name!r}, but {type(model).__name__} has no such layer.{hint} Use '' for "
-            f"the model's output{', or one of ' if listed else ''}{listed}."
+            f"the model's output{', or one of ' if listed else ''}{listed}{rest}."
         )
     return modules[name]
 
 
-def layer_rows(
-    model: nn.Module, name: str, layer: nn.Module, forward: Forward, reduce: Reduce, batch: Any
+class Tap:
+    """Turns a layer's outputs into rows.
+
+    With `pool_tokens`, "flatten" becomes "token_mean" once an output is seen to hold tokens.
+    """
+
+    def __init__(
+        self, model: nn.Module, name: str, reduce: Reduce, *, pool_tokens: bool = False
+    ) -> None:
+        self.name, self.layer, self._reduce = name, find_layer(model, name), reduce
+        self._pool_tokens, self.padding = pool_tokens, Padding(model)
+
+    def rows(self, output: Any) -> Tensor:
+        """A copy (n, p), since the next layer may work in place."""
+        x = self._reduced(output)
+        if x.ndim == 0 or x.numel() == 0:
+            raise ValueError(
+                f"layer {self.name!r} gave shape {tuple(x.shape)}. Pass as reduce a function from "
+                "its output to one row for each input."
+            )
+        return x.detach().reshape(len(x), -1).clone()
+
+    def _reduced(self, output: Any) -> Tensor:
+        chosen = self._reduce(output) if callable(self._reduce) else output
+        x = leading_tensor(chosen)
+        first = chosen[0] if x is not None and isinstance(chosen, tuple) else None
+        if x is None or isinstance(chosen, PackedSequence) or isinstance(first, PackedSequence):
+            raise TypeError(
+                f"layer {self.name!r} gave {reprlib.repr(chosen)}. Pass as reduce a function from "
+                "its output to a tensor with one row for each input."
+            )
+        if callable(self._reduce) or x.ndim < 3:
+            return x
+        if sequence := x.ndim == 3 and isinstance(self.layer, _SEQUENCE_LAYERS):
+            flags = (getattr(part, "batch_first", None) for part in self.layer.modules())
+            if next((flag for flag in flags if flag is not None), True) is False:
+                x = x.transpose(0, 1)
+        if self._reduce == "flatten":
+            if not (self._pool_tokens and (sequence or self.padding.holds_tokens(x))):
+                return x
+            self._reduce = "token_mean"
+        if self._reduce == "spatial_mean":
+            return x.flatten(2).double().mean(2)
+        return _from_tokens(x, self._reduce, self.padding.real_tokens(x))
+
+
+def _from_tokens(x: Tensor, reduce: str, real: Tensor | None) -> Tensor:
+    if reduce == "token_mean":
+        x = x.flatten(1, -2)
+    if real is None:
+        real = x.new_ones(x.shape[:2], dtype=torch.bool)
+    if reduce == "token_mean":
+        total = x.where(real[..., None], 0).sum(1, dtype=torch.float64)  # padding may hold NaN
+        return total / real.sum(1, keepdim=True).clamp(min=1)
+    counted = real.cumsum(1)
+    wanted = 1 if reduce == "first_token" else counted[:, -1:]
+    return x[torch.arange(len(x), device=x.device), (counted == wanted).int().argmax(1)]
+
+
+def layer_rows(model: nn.Module, taps: list[Tap], forward: Forward, batch: Any) -> list[Tensor]:
+    """The features (n, p) of one batch at each tap, from one pass."""
+    seen: dict[Tap, list[Tensor]] = {tap: [] for tap in taps}
+    # Before the model can change the batch. Without a tensor, its size is too unsure to insist on.
+    size, crops = None if leading_tensor(batch) is None else size_of(batch), crops_in(batch)
+
+    def keep(tap: Tap, module: nn.Module, inputs: Any, output: Any) -> None:
+        seen[tap] = [*(seen[tap] if crops else ()), tap.rows(output)]
+
+    with ExitStack() as hooks:
+        for tap in taps:
+            hooks.enter_context(tap.padding.following(batch))
+            if tap.name:
+                hooks.enter_context(tap.layer.register_forward_hook(partial(keep, tap)))
+        output = forward(model, batch)
+        for tap in taps:
+            if not tap.name:
+                keep(tap, model, None, output)
+    return [_for_each_input(tap.name, calls, size, crops) for tap, calls in seen.items()]
+
+
+def _for_each_input(
+    name: str, calls: list[Tensor], size: int | None, crops: list[Tensor]
 ) -> Tensor:
-    """The features (n, p) of one batch. A layer that runs several times gives its last output."""
-    seen: list[Any] = []
-
-    def keep(module: nn.Module, inputs: Any, output: Any) -> None:
-        # Copied at once, since the next layer may work in place.
-        seen[:] = [_reduced(name, module, output, reduce).clone()]
-
-    if name == "":
-        keep(layer, None, forward(model, batch))
-    else:
-        with layer.register_forward_hook(keep):
-            forward(model, batch)
-    if not seen:
+    """The last call's rows, or those of every call if together they ran each crop."""
+    if not calls:
         raise ValueError(
             f"layer is {name!r}, which did not run when the model was called. Name a layer that "
             "does, or pass forward=lambda model, batch: … to call the part that holds it."
         )
-    rows: Tensor = seen[0]
-    count = len(leading_tensor(batch))
-    if rows.shape[:1] != (count,) or rows.numel() == 0:
+    if crops and sum(map(len, calls)) in (len(crops), sum(map(len, crops))):
+        return joined(name, calls)
+    if size not in (None, len(calls[-1])):
         raise ValueError(
-            f"layer {name!r} gave shape {tuple(rows.shape)} for {count} inputs. Pass as reduce a "
-            "function from its output to one row for each input."
+            f"layer {name!r} gave shape {tuple(calls[-1].squeeze(1).shape)} for {size} inputs. "
+            "Pass as reduce a function from its output to one row for each input, or, if an input "
+            "has several views, a forward that runs one view."
         )
-    return rows.reshape(count, -1)
+    return calls[-1]
 
 
-def _reduced(name: str, layer: nn.Module, output: Any, reduce: Reduce) -> Tensor:
-    chosen = reduce(output) if callable(reduce) else output
-    tensors = tensors_in(chosen)
-    first = chosen[0] if tensors and isinstance(chosen, tuple) else None
-    if not tensors or isinstance(chosen, PackedSequence) or isinstance(first, PackedSequence):
-        raise TypeError(
-            f"layer {name!r} gave {reprlib.repr(chosen)}. Pass as reduce a function from its "
-            "output to a tensor with one row for each input."
+def require_one_width(layer: object, parts: list[Tensor]) -> None:
+    if len(widths := {part.shape[1] for part in parts}) > 1:
+        raise ValueError(
+            f"layer {layer!r} gave {sorted(widths)} features in different batches. Pad the inputs "
+            "to one size, or pool them with reduce='token_mean' or 'spatial_mean'."
         )
-    x = tensors[0]
-    if callable(reduce):
-        return x
-    if x.ndim == 3 and isinstance(layer, _SEQUENCE_LAYERS):
-        flags = (getattr(part, "batch_first", None) for part in layer.modules())
-        if next((flag for flag in flags if flag is not None), True) is False:
-            x = x.transpose(0, 1)
-    if reduce == "flatten" or x.ndim < 3:
-        return x
-    if reduce == "spatial_mean":
-        return x.flatten(2).double().mean(2)
-    if reduce == "token_mean":
-        return x.flatten(1, -2).double().mean(1)
-    return x[:, 0 if reduce == "first_token" else -1]
+
+
+def joined(layer: object, parts: list[Tensor]) -> Tensor:
+    """The rows of several batches, and shape (0, 0) if there are none."""
+    if not (parts := [part for part in parts if len(part)]):
+        return torch.zeros(0, 0, dtype=torch.float64)
+    require_one_width(layer, parts)
+    return torch.cat([part.to(parts[0].device) for part in parts])

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from .._classes.rkhs_ball import RKHSBall
 from .._dimension.api import eluder_dimension
 from .._dimension.result import EluderDimension
+from .._dimension.searches.findings import EFFORTS, Effort
 from .._dimension.width import width_unit
 from .._gain.functional import information_gain
-from .._util.checks import as_count, as_number, as_scale, require_flag
+from .._util.checks import as_count, as_number, as_scale, require_choice, require_flag
 from .._util.clock import Clock
 from .._util.modes import detached
 from .batches import Forward, Inputs
-from .features import Extracted, Extractor, Normalize
+from .features import Extracted, Extractor, Normalize, gathered
 from .gradients import Gradients
 from .layers import Reduce
 
@@ -63,6 +64,14 @@ class FeatureMeasurement:
         """An upper bound on the eluder dimension. None if only the gain was asked for."""
         return None if self.bracket is None else self.bracket.upper
 
+    @property
+    def saturated(self) -> bool:
+        """Whether `upper` is the number of distinct rows, so that the probe may have set it.
+
+        Use more inputs or a larger `epsilon`. False if only the gain was asked for.
+        """
+        return self.bracket is not None and self.bracket.saturated
+
     def __repr__(self) -> str:
         count, width = self.features.shape
         found = "" if self.bracket is None else f"eluder dimension {self.bracket._summary()}, "
@@ -79,36 +88,41 @@ class FeatureMeasurement:
 
 
 class Meter:
-    """The checked options of a measurement."""
+    """The checked options of a measurement. An `epsilon` of None leaves it to each call."""
 
     def __init__(
         self,
-        epsilon: float,
+        epsilon: float | None,
         radius: float,
         noise: float | None,
         gain_only: bool,
+        effort: Effort,
         restarts: int,
         time_limit: float | None,
     ) -> None:
-        self.epsilon, self.radius = as_number(epsilon, "epsilon"), as_number(radius, "radius")
-        unit = width_unit(self.epsilon, self.radius)
+        self.epsilon = None if epsilon is None else as_number(epsilon, "epsilon")
+        self.radius = as_number(radius, "radius")
+        unit = None if self.epsilon is None else width_unit(self.epsilon, self.radius)
         self.noise = unit if noise is None else as_scale(noise, "noise")
         require_flag(gain_only, "gain_only")
+        require_choice(effort, "effort", EFFORTS)
         Clock(time_limit)
-        self.gain_only, self.time_limit = bool(gain_only), time_limit
+        self.gain_only, self.effort, self.time_limit = bool(gain_only), effort, time_limit
         self.restarts = as_count(restarts, "restarts")
 
     @detached
-    def measure(self, extractor: Extractor, found: Extracted) -> FeatureMeasurement:
+    def measure(self, extractor: Extractor, found: Extracted, epsilon: float) -> FeatureMeasurement:
         features = extractor.finished(found.rows, "probe")
-        gain = information_gain(features, noise=self.noise).item()
-        signal = torch.linalg.svdvals(features).square() / self.noise
+        noise = self.noise or width_unit(epsilon, self.radius)
+        gain = information_gain(features, noise=noise).item()
+        signal = torch.linalg.svdvals(features).square() / noise
         bracket = None
         if not self.gain_only:
             bracket = eluder_dimension(
                 RKHSBall(None, self.radius),
                 features,
-                epsilon=self.epsilon,
+                epsilon=epsilon,
+                effort=self.effort,
                 restarts=self.restarts,
                 seed=extractor.seed,
                 time_limit=self.time_limit,
@@ -118,7 +132,7 @@ class Meter:
             layer=extractor.layer,
             features=features,
             normalize=extractor.normalize,
-            noise=self.noise,
+            noise=noise,
             information_gain=gain,
             effective_dimension=(signal / (1 + signal)).sum().item(),
             bracket=bracket,
@@ -135,6 +149,7 @@ def measure_features(
     radius: float = 1.0,
     noise: float | None = None,
     gain_only: bool = False,
+    effort: Effort = "default",
     reduce: Reduce = "flatten",
     normalize: Normalize = "none",
     forward: Forward | None = None,
@@ -153,13 +168,14 @@ def measure_features(
     Args:
         model: Any network.
         layer: A name from `model.named_modules()`, "" for the output, or `Gradients`.
-        probe: The n inputs: a tensor (n, …), a tuple or dict of such tensors, a `Dataset` or a
-            `DataLoader`. The dimension cannot exceed n.
+        probe: The n inputs: a tensor (n, …), a list of strings, a tuple or dict of such columns, a
+            `Dataset` or a `DataLoader`. The dimension cannot exceed n.
         epsilon: The scale below which two functions count as agreeing.
         radius: The largest norm of a linear function's weights.
         noise: The λ of the gain and the effective dimension. By default (epsilon / 2·radius)²,
             at which the gain governs the eluder dimension.
         gain_only: Whether to leave out the bracket, which is nearly all of the cost.
+        effort: "quick", "default" or "thorough". Each proves both ends; more effort narrows them.
         reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch, as a function of (model, batch).
@@ -179,8 +195,12 @@ def measure_features(
         (3, 3, 8.5)
     """
     extractor = Extractor(layer, reduce, normalize, forward, batch_size, seed)
-    meter = Meter(epsilon, radius, noise, gain_only, restarts, time_limit)
+    epsilon = as_number(epsilon, "epsilon")
+    meter = Meter(epsilon, radius, noise, gain_only, effort, restarts, time_limit)
     require_flag(gather, "gather")
-    if gather:
-        return meter.measure(extractor, extractor.gathered(model, probe, "probe", shards=True))
-    return meter.measure(extractor, extractor.raw(model, probe, "probe"))
+
+    def extract() -> list[Extracted]:
+        return [extractor.raw(model, probe, "probe")]
+
+    (found,) = gathered([extractor], extract, shards=True) if gather else extract()
+    return meter.measure(extractor, found, epsilon)

@@ -14,6 +14,10 @@ def world_size() -> int:
     return distributed.get_world_size() if running else 1
 
 
+def own_rank() -> int:
+    return distributed.get_rank() if world_size() > 1 else 0
+
+
 def from_every_rank(work: Callable[[], T]) -> list[T]:
     """Each rank's result. If one rank fails they all raise, so that none is left waiting."""
     if world_size() == 1:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .._io.drawing import COLOURS, drawing, printable
+from .._io.drawing import COLOURS, GREY, drawing, printable
 
 _PANELS = {
     "lower": "eluder dimension (bracket)",
@@ -25,8 +25,7 @@ def draw_history(
         )
         for text, label in zip(legend.get_texts(), lines, strict=True):
             text.set_text(printable(label))
-        about = f"Linear functions of the features, on {history[-1]['points']} probe points"
-        figure.suptitle(f"{about}\n{settings}", size=10)
+        figure.suptitle(f"Linear functions of the features, {settings}", size=10)
     return figure
 
 
@@ -40,6 +39,9 @@ def _draw_curves(history: list[dict[str, Any]], panels: dict[str, Any]) -> dict[
             steps, values = ([record[k] for record in records] for k in ("step", key))
             marker = "." if len(steps) < 40 else ""
             (line,) = axes.plot(steps, values, marker + style, color=colour)
+            if short := [r for r in records if r["points"] < records[-1]["points"]]:
+                spots = ([record[k] for record in short] for k in ("step", key))
+                (lines["on fewer rows"],) = axes.plot(*spots, "o", color=GREY, fillstyle="none")
             if key == "lower":
                 uppers = [record["upper"] for record in records]
                 axes.fill_between(steps, values, uppers, color=colour, alpha=0.2, linewidth=0)

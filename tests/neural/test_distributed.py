@@ -47,6 +47,9 @@ def test_uneven_ranks(tmp_path):
             names = ("uneven", "copies", "sampler", "one empty")
             assert gains == approx(dict.fromkeys(names, math.log(15)))
         assert found["skips"] == 4
+        assert found["training rows"] == [
+            [[rank, i] for rank in (0, 1) for i in kept] for kept in ((1, 2, 3), (2, 3, 4))
+        ]
         assert (found["function"], -found["loss"]) == approx((math.log(15),) * 2)
         assert found["padded loss"] == found["loss"]
         assert max(found["gradient errors"]) < 1e-12

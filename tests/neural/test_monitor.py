@@ -19,7 +19,8 @@ X = torch.randn(24, 3, generator=torch.Generator().manual_seed(0))
 KEYS = ("lower", "upper", "information_gain", "effective_dimension")
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    "ignore:EluderMonitor's bracket .* is saturated",  # these probes are tiny
 )
 
 

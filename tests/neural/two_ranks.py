@@ -36,6 +36,37 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def trainer(*callbacks, steps=2):
+    return lightning.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp",
+        plugins=LightningEnvironment(),
+        max_steps=steps,
+        callbacks=list(callbacks),
+        use_distributed_sampler=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def rows_from_training():
+    """Rank r sends the rows (r, 0), (r, 1), … one a step, and each keeps its last three."""
+
+    def run(first, steps, **options):
+        rows = torch.tensor([[RANK, i] for i in range(first, 9)], dtype=torch.float32)
+        monitor = et.training.EluderMonitor(["body", ""], max_rows=6)
+        fitted = trainer(monitor, steps=steps)
+        fitted.fit(Model(), iter(rows.split(1)), **options)
+        fitted.save_checkpoint(f"{steps}.ckpt")
+        assert len(monitor.latest["output"].features) == 6
+        return monitor.latest["body"].features.tolist()
+
+    return [run(0, 4), run(4, 5, ckpt_path="4.ckpt")]
+
+
 def monitored():
     probes = {
         "uneven": SHARD,
@@ -48,23 +79,12 @@ def monitored():
         et.training.EluderMonitor("body", probe, epsilon=2, every_n_steps=1, name=name)
         for name, probe in probes.items()
     ]
-    trainer = lightning.Trainer(
-        accelerator="cpu",
-        devices=2,
-        strategy="ddp",
-        plugins=LightningEnvironment(),
-        max_steps=2,
-        callbacks=monitors,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
+    run = trainer(*monitors)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        trainer.fit(Model(), DataLoader(ROWS, 2))
-        found = {"fit": {key: value.item() for key, value in trainer.callback_metrics.items()}}
-        (found["validate"],) = trainer.validate(Model(), DataLoader(ROWS, 2), verbose=False)
+        run.fit(Model(), DataLoader(ROWS, 2))
+        found = {"fit": {key: value.item() for key, value in run.callback_metrics.items()}}
+        (found["validate"],) = run.validate(Model(), DataLoader(ROWS, 2), verbose=False)
     return found | {"skips": sum("skipped 'one broken'" in str(w.message) for w in caught)}
 
 
@@ -89,7 +109,9 @@ def failure_on_one_rank():
 
 
 if __name__ == "__main__":
+    torch.distributed.init_process_group(rank=RANK, world_size=2)  # with no backend named
     found = monitored()
+    found["training rows"] = rows_from_training()
     whole = et.neural.measure_features(nn.Identity(), "", SHARD, epsilon=2, gather=True)
     found["function"] = whole.information_gain
     found["loss"] = et.neural.GainRegularizer(noise=1, normalize="none", gather=True)(SHARD).item()

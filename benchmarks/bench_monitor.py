@@ -1,50 +1,81 @@
-"""One measurement of 256 probe points with 64 features, beside training steps of a digits CNN."""
+"""What EluderMonitor(layer), with nothing else, adds to training: CPU time in its hooks.
 
-import math
+Pass --minilm to time the fine-tuning recipe's model too, which needs transformers and minutes.
+"""
+
 import sys
-from functools import partial
+import time
 from pathlib import Path
 
+import lightning
 import torch
 
 import eluder_torch as et
+from eluder_torch._neural.padding import Padding
+from eluder_torch.training._monitor_rows import RecentRows
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from train import recipe
+from train import finetune, recipe
 from train.classifier import Classifier
 
-from timing import alternate, header, row
+from timing import header, row
 
-STEPS = 100
+
+class Stopwatch(lightning.Callback):
+    """Times training, and within it every entry into the monitor, its forward hooks included."""
+
+    def __init__(self):
+        self.inside = self.total = self.depth = 0
+        hooks = [name for name in vars(et.training.EluderMonitor) if name.startswith("on_")]
+        self.originals = [(et.training.EluderMonitor, name) for name in hooks]
+        self.originals += [(RecentRows, "_keep"), (Padding, "_note")]
+        self.originals = [(kind, name, getattr(kind, name)) for kind, name in self.originals]
+
+    def timed(self, function):
+        def wrapper(*args, **kwargs):
+            self.depth, start = self.depth + 1, time.process_time()
+            function(*args, **kwargs)
+            self.depth -= 1
+            self.inside += 0 if self.depth else time.process_time() - start
+
+        return wrapper
+
+    def on_fit_start(self, *_):
+        for kind, name, function in self.originals:
+            setattr(kind, name, self.timed(function))
+        self.total = -time.process_time()
+
+    def teardown(self, *_, **__):
+        self.total += time.process_time()
+        for kind, name, function in self.originals:
+            setattr(kind, name, function)
+
+
+def measure(title, model, layer, batches, steps):
+    monitor, watch = et.training.EluderMonitor(layer), Stopwatch()
+    recipe.fit(model, batches, steps, callbacks=[watch, monitor])
+    rest, last = watch.total - watch.inside, monitor.history[-1]
+    brackets = ", ".join(f"[{r['lower']}, {r['upper']}]" for r in monitor.history)
+    shape = "×".join(map(str, monitor.latest[layer].features.shape))
+    saturated = any(record["saturated"] for record in monitor.history)
+    cost = f"{1e3 * rest / steps:.1f}", f"{watch.inside / rest:.1%}"
+    row(title, shape, last["epsilon"], brackets, saturated, *cost)
 
 
 def main():
-    torch.manual_seed(0)
-    x, y, test_x, _ = recipe.digits(0)
-    model, trainee = Classifier(), Classifier()
-    recipe.fit(model, recipe.minibatches(64, x, y), 300)
-    optimizer, batches = trainee.configure_optimizers(), recipe.minibatches(64, x, y)
-
-    def train():
-        """A plain loop, since Lightning's own cost would flatter the monitor."""
-        for _ in range(STEPS):
-            optimizer.zero_grad()
-            trainee.training_step(next(batches)).backward()
-            optimizer.step()
-
-    measure = partial(et.neural.measure_features, model, "encoder", test_x[:256], normalize="rows")
-    cases = {f"ε = {eps}": partial(measure, epsilon=eps) for eps in (1.0, 0.5, 0.1, 0.01)}
-    cases["gain only"] = partial(measure, epsilon=1.0, gain_only=True)
-    seconds = alternate(3, train=train, **cases)
-    step = seconds.pop("train") / STEPS
-    print(f"\nA training step takes {1e3 * step:.2f} ms.")
-    header("Measurement", "Bracket", "ms", "Steps", "Overhead at 100", "every_n_steps for 5%")
-    for name, case in cases.items():
-        found, steps = case(), seconds[name] / step
-        bracket = f"{found.lower}–{found.upper}" if found.bracket else ""
-        cost = f"{1e3 * seconds[name]:.0f}", f"{steps:.0f}", f"{steps:.0f}%"
-        row(name, bracket, *cost, math.ceil(steps / 0.05))
+    header("Model", "Rows", "ε", "Every 100 steps", "Saturated", "ms a step", "The monitor adds")
+    for seed in range(3):
+        torch.manual_seed(seed)
+        batches = recipe.minibatches(64, *recipe.digits(seed)[:2])
+        measure(f"digits, seed {seed}", Classifier(), "encoder", batches, 300)
+    if "--minilm" in sys.argv:
+        torch.manual_seed(0)
+        config = recipe.load(finetune.Config, "finetune", ["--out=null"])
+        training, _, classes = finetune.split(config)
+        model = finetune.TextClassifier(config, classes, config.learning_rate)
+        batches = finetune.batches(training, config.batch_size)
+        measure("MiniLM", model, config.layer, batches, 200)
 
 
 if __name__ == "__main__":

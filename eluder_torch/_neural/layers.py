@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pad_sequence
 
 from .batches import Forward, crops_in, leading_tensor, size_of
 from .padding import Padding
@@ -69,7 +69,7 @@ class Tap:
         self, model: nn.Module, name: str, reduce: Reduce, *, pool_tokens: bool = False
     ) -> None:
         self.name, self.layer, self._reduce = name, find_layer(model, name), reduce
-        self._pool_tokens, self.padding = pool_tokens, Padding(model)
+        self._pool_tokens, self.padding = pool_tokens, Padding(model, self.layer)
 
     def rows(self, output: Any) -> Tensor:
         """A copy (n, p), since the next layer may work in place."""
@@ -92,6 +92,10 @@ class Tap:
             )
         if callable(self._reduce) or x.ndim < 3:
             return x
+        real = None
+        if x.is_nested:  # as torch's encoder passes padded batches in evaluation
+            real = pad_sequence([t.new_ones(len(t), dtype=torch.bool) for t in x.unbind()], True)
+            x = pad_sequence(list(x.unbind()), batch_first=True)
         if sequence := x.ndim == 3 and isinstance(self.layer, _SEQUENCE_LAYERS):
             flags = (getattr(part, "batch_first", None) for part in self.layer.modules())
             if next((flag for flag in flags if flag is not None), True) is False:
@@ -102,7 +106,7 @@ class Tap:
             self._reduce = "token_mean"
         if self._reduce == "spatial_mean":
             return x.flatten(2).double().mean(2)
-        return _from_tokens(x, self._reduce, self.padding.real_tokens(x))
+        return _from_tokens(x, self._reduce, self.padding.real_tokens(x) if real is None else real)
 
 
 def _from_tokens(x: Tensor, reduce: str, real: Tensor | None) -> Tensor:

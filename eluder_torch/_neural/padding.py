@@ -18,11 +18,13 @@ _ENCODER_OUTPUTS = ("encoder_hidden_states", "memory")
 class Padding:
     """Follows one model. A mask need not be in the batch: the model may do its own tokenising."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, layer: nn.Module) -> None:
         self._takers = [
             (module, names)
             for module in model.modules()
             if not isinstance(module, torch.jit.ScriptModule)
+            # A hook would take a frozen one off its fused path, and so change training's rounding.
+            and (not isinstance(module, nn.TransformerEncoderLayer) or layer in module.modules())
             and set(_MASKS) & set(names := _argument_names(module))
         ]
         self._batch: Any = None

@@ -151,6 +151,20 @@ def test_tokens_are_averaged_and_padding_changes_no_logged_number():
     assert history(6, 1, 0, 3) == [approx(record) for record in history(0, 0, 0, 0)]
 
 
+@few_rows
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_validating_torchs_encoder_which_then_nests_its_tensors():
+    class Encoder(Model):
+        def forward(self, x):
+            return self.body(x, src_key_padding_mask=torch.ones(3, 5).triu(3) > 0)
+
+    model, watcher, x = Encoder(), Monitor("body.layers.0"), torch.randn(3, 5, 4)
+    model.body = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0, batch_first=True), 2)
+    trainer(watcher).validate(model, DataLoader(x, 3), verbose=False)
+    alone = [model.body.layers[0](row[:n]).mean(0) for row, n in zip(x, (3, 4, 5), strict=True)]
+    assert_close(watcher.latest["body.layers.0"].features.float(), torch.stack(alone).detach())
+
+
 def watched(x, **options):
     watcher = Monitor("inputs", x, **options)
     trainer(watcher, steps=1).fit(Model(width=x.shape[1]), DataLoader(x, 8))

@@ -184,16 +184,14 @@ def draw(history: list[dict[str, Any]], path: Path) -> None:
         rank.plot(steps, column["rankme"], ".-", color=colour)
         rank.plot(steps, column["held_out_rankme"], ".--", color=colour)
         accuracy.plot(steps, column["accuracy"], ".-", color=colour, label=name)
-    first = history[0]
-    bracket.set(
-        title=f"Eluder dimension of {first['points']:,} training rows, ε = {first['epsilon']:g}"
-    )
+    bracket.set(title=f"Eluder dimension, ε = {history[0]['epsilon']:g}")
     rank.set(title="RankMe")
-    rank.legend(rank.lines[-2:], ["the same rows", "held-out rows, no dropout"], frameon=False)
+    sources = ["training rows", "held-out rows"]
+    rank.legend(rank.lines[-2:], sources, frameon=False, loc="lower left")
     accuracy.set(title="Held-out accuracy", ylim=(0, 1))
     accuracy.legend(frameon=False, reverse=True)
     for axes in (bracket, rank):
-        axes.set(yscale="log", ylim=(0.8, None))
+        axes.set(yscale="log", ylim=(0.8, 2 * max(max(r["upper"], r["rankme"]) for r in history)))
     for axes in figure.axes:
         axes.set_xlabel("step")
         axes.grid(alpha=0.3)

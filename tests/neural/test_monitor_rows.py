@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from pathlib import Path
 
 import lightning
 import pytest
@@ -253,3 +254,13 @@ def test_mistakes():
         with pytest.raises(ValueError, match=message):
             trainer(watcher, steps=1).fit(model, DataLoader(X, 8))
         assert not model.body._forward_hooks
+
+
+def test_a_stored_state_with_rows_loads():
+    watcher = Monitor("inputs", max_rows=40)
+    saved = torch.load(Path(__file__).parents[1] / "fixtures" / "monitor-v1-rows.pt")
+    watcher.load_state_dict(saved[watcher.state_key])
+    trainer(watcher, steps=1).validate(Model(), DataLoader(X, 240), verbose=False)
+    state = watcher.state_dict()
+    assert_close(state["rows"], [[torch.arange(32.0, 192).view(40, 4).sin()]])
+    assert watcher.latest["inputs"].bracket.epsilon == state["history"][0]["epsilon"]

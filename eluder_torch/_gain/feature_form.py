@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from .._numerics.linalg import identity, log_pivots, ridge_root, solve_lower
+from .._posterior.precision import check_precision, feature_error
 from .._util.checks import broadcast_batches
-from .._util.errors import PrecisionWarning, warn
 from .._util.memory import require_memory
 from .logdet import Method, logdet1p
 
 _GRAM_IS_SAFE = 1e6  # a Gram matrix of this trace costs the gain about 1e-10
-_QR_IS_SAFE = 1e24  # QR's error grows with the square root of the trace
 
 
 def _trace(rows: Tensor) -> float:
@@ -33,12 +32,7 @@ def _check(rows: Tensor, given: Tensor) -> None:
         raise ValueError(
             f"‖x‖²/noise reaches {trace:.3g}, which overflows float64. Rescale x or raise noise."
         )
-    if trace > _QR_IS_SAFE:
-        warn(
-            f"noise is too small for float64: ‖x‖²/noise reaches {trace:.3g}, so rounding in "
-            "dependent rows counts as information and the gain is an estimate. Raise noise.",
-            PrecisionWarning,
-        )
+    check_precision(feature_error(trace))
 
 
 def _conditioned(rows: Tensor, given: Tensor) -> Tensor:

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal, identity, plus_identity, require_psd, solve_lower
-from .._util.errors import PrecisionWarning, warn
+from .._posterior.precision import check_precision, gram_error
 from .feature_form import feature_gain, feature_increments
 from .logdet import Method, increments_of, logdet1p
 from .request import GainRequest
 
-_WARN_ABOVE = 1e-4  # nats of estimated rounding error
 
 
 def kernel_gain(request: GainRequest, method: Method | None) -> Tensor:
@@ -29,7 +28,7 @@ def kernel_gain(request: GainRequest, method: Method | None) -> Tensor:
         joint = _joint(prior, cross, own)
         if not covariance.known_psd:
             require_psd(joint)
-        if not _resolved(joint):
+        if not _resolved(joint, covariance.lost):
             rows = _resolvable_features(joint)
             seen, new = rows.split([prior.shape[-1], own.shape[-1]], -2)
             return feature_gain(new, seen, method) if method else feature_increments(new, seen)
@@ -67,7 +66,7 @@ def _surely_resolved(request: GainRequest, own: Tensor, prior: Tensor) -> bool:
             "Raise noise or rescale the kernel."
         )
     # A kernel that passed the PSD check can still be slightly indefinite.
-    return trace < (1e9 if request.covariance.known_psd else 1e5)
+    return not request.covariance.lost and trace < (1e9 if request.covariance.known_psd else 1e5)
 
 
 def _joint(prior: Tensor, cross: Tensor, own: Tensor) -> Tensor:
@@ -76,27 +75,14 @@ def _joint(prior: Tensor, cross: Tensor, own: Tensor) -> Tensor:
     return torch.cat([top, torch.cat([cross.mT, own.expand(*batch, -1, -1)], -1)], -2)
 
 
-def _resolved(joint: Tensor) -> bool:
+def _resolved(joint: Tensor, lost: float) -> bool:
     """Whether the pivots stand clear of rounding. Warns when the error may be visible."""
     matrix = plus_identity(joint.detach())
     lower, failed = torch.linalg.cholesky_ex(matrix)
-    errors = 2 * ROUNDOFF * diagonal(matrix) / diagonal(lower).square()
-    ratio = f"k(x, x)/noise reaches {diagonal(joint).max().item():.3g}"
-    if failed.any() or errors.max() * matrix.shape[-1] > 1:
-        warn(
-            f"noise is too small for float64: {ratio} and some points nearly repeat others. "
-            "Directions lost in rounding were left out, so the gain is an estimate. Raise noise.",
-            PrecisionWarning,
-        )
-        return False
-    error = errors.sum(-1).max().item()
-    if error > _WARN_ABOVE:
-        warn(
-            f"noise is nearly too small for float64: {ratio}, so the gain is an estimate, good "
-            f"to about {error:.1g} nats. Raise noise.",
-            PrecisionWarning,
-        )
-    return True
+    cancellation = diagonal(matrix) / diagonal(lower).square()
+    clear = not failed.any() and gram_error(cancellation[..., None], lost) * matrix.shape[-1] <= 1
+    check_precision(gram_error(cancellation, lost) if clear else math.inf)
+    return clear
 
 
 def _resolvable_features(gram: Tensor) -> Tensor:

@@ -93,9 +93,14 @@ def stored_in_float32(_, x1, x2):
 def test_hidden_float32_is_announced_where_it_shows(formula):
     x = torch.linspace(0, 1, 10).double()[:, None]
     right = oracles.gain(Spec("rbf").gram(x), 1.0)
-    assert et.Posterior(Own(formula), noise=1.0).add(x).sum().item() == approx(right)
-    with pytest.warns(et.PrecisionWarning):
-        et.Posterior(Own(formula), noise=1e-6).add(x)
+    for gain in (
+        lambda noise: et.Posterior(Own(formula), noise=noise).add(x).sum().item(),
+        lambda noise: et.information_gain(x, kernel=Own(formula), noise=noise).item(),
+        lambda noise: et.greedy_design(x, 10, kernel=Own(formula), noise=noise).gain,
+    ):
+        assert gain(1.0) == approx(right)
+        with pytest.warns(et.PrecisionWarning):
+            gain(1e-4)
 
 
 def patched(network):

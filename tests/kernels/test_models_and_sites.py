@@ -136,6 +136,18 @@ def test_a_response_surface_on_a_box_is_certified():
     assert design.gain <= design.upper_bound < design.gain + 0.1
 
 
+def test_the_certificate_of_a_quadratic_is_near_the_continuous_optimum():
+    """On a cube that optimum lies on the three-level grid, where a multiplicative rule finds it."""
+    kernel, runs, noise = ours.ResponseSurface("quadratic"), 14, 1e-8
+    terms = kernel.features([*itertools.product([-1, 0, 1], repeat=3)]).numpy()
+    weights = np.full(27, 1 / 27)
+    for _ in range(300):
+        weights *= (terms @ np.linalg.inv(terms.T * weights @ terms) * terms).sum(1) / 10
+    best = log_det(runs * terms.T * weights @ terms, noise)
+    design = et.maximize_gain(et.Box([-1] * 3, [1] * 3), runs, kernel=kernel, noise=noise)
+    assert best <= design.upper_bound < best + 0.5
+
+
 @pytest.mark.parametrize(
     "kernel",
     [

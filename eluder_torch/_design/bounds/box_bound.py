@@ -18,6 +18,7 @@ from ..._domain.limits import REPEATS
 from ..._domain.listing import level_combinations
 from ..._domain.moves import repaired
 from ..._domain.sampling import Sampler
+from ..._numerics.linalg import identity
 from ..._util.clock import Clock
 from ..criteria.base import Criterion
 from ..pool import Observed, Pool
@@ -96,10 +97,19 @@ class BoxRelaxation(Relaxation):
             highest = torch.full_like(widest.prior, at.limit * deviation**2)
             return at.certificate(highest, widest.noise, REPEATS)
 
-        def deviation(points: Tensor) -> Tensor:
+        def seminorm(rows: Tensor) -> Tensor:
             """Scaled so that, like a posterior deviation, it is at most the feature map's norm."""
-            corners = replace(widest, rows=self._criterion.embed(points))
-            return (at.sensitivity_bound(corners) / at.limit).sqrt()
+            return (at.sensitivity_bound(replace(widest, rows=rows)) / at.limit).sqrt()
+
+        def deviation(points: Tensor) -> Tensor:
+            return seminorm(self._criterion.embed(points))
+
+        if self._criterion.covariance.explicit and envelope.error(box.upper - box.lower).any():
+            # By Cauchy–Schwarz over the features' axes, it is at most this share of the norm.
+            reach, error = math.sqrt(envelope.most), envelope.error
+            axes = reach * identity(widest.rows.shape[1], widest.rows)
+            share = min(1.0, 1.001 * seminorm(axes).norm().item() / reach)
+            envelope = envelope._replace(error=lambda sides: share * error(sides))
 
         size = len(at.weights)
         evaluations = effort / 3 / (at.pool.work(size, 1) - at.pool.work(size, 0))

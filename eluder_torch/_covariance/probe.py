@@ -16,7 +16,6 @@ from torch.overrides import TorchFunctionMode
 from .._numerics.linalg import diagonal
 from .shadow import gpytorch
 
-_REFUSED = 1e-4  # relative; a smaller difference is taken for rounding, and widens the bounds
 _CAUSES = (
     "Usual causes are dropout, random numbers, statistics of the batch and a term that is added "
     "only when x1 is x2. Pass a network as an nn.Module, and a nugget as noise."
@@ -48,6 +47,11 @@ class _Narrowing(TorchFunctionMode):
     """Notes the coarsest type into which float64 values are rounded."""
 
     roundoff = 0.0
+
+    @property
+    def tolerance(self) -> float:
+        """The relative change that passes for rounding. GPUs round float32 products far more."""
+        return 2e-2 if self.roundoff else 1e-4
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -84,7 +88,7 @@ def probe_kernel(
         """`values` should be the last columns of the joint matrix's first rows."""
         part = ..., slice(split), slice(-values.shape[-1], None)
         largest = ((values[part] - joint[part]).abs() / scales[part]).max().item()
-        if not largest <= _REFUSED:
+        if not largest <= narrowing.tolerance:
             raise _not_fixed(name, f"k(x, y) changes by {largest:.2g} of its scale {when}", remedy)
         return largest
 
@@ -118,7 +122,9 @@ class RowByRow:
     def _probe(self, x: Tensor, found: Tensor) -> None:
         # In another order and number, but never alone, since squeeze() breaks on one row.
         rows = [len(x) - 1, *spread_rows(len(x), 4)]
-        gap = (self._features(x[rows]) - found[rows]).norm() / found[rows].norm().clamp_min(1e-300)
-        if gap > _REFUSED:
+        with _Narrowing() as narrowing:
+            again = self._features(x[rows])
+        gap = (again - found[rows]).norm() / found[rows].norm().clamp_min(1e-300)
+        if gap > narrowing.tolerance:
             evidence = f"a point's features change by {gap:.2g} of their scale among other points"
             raise _not_fixed(self._name, evidence)

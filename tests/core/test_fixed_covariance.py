@@ -157,6 +157,15 @@ def test_a_wrapped_network_gives_the_plain_ones_design(name, inner):
         assert posterior.variance(x[:1]) == approx(posterior.variance(x[1:2]))
 
 
+@pytest.mark.parametrize("inner", [None, et.kernels.RBF(1)])
+def test_a_function_may_keep_its_network_in_float32(inner):
+    network, x = nn.Sequential(nn.Linear(2, 8), nn.Dropout()), rand(20, 2)
+    kernel = et.kernels.Transformed(lambda x: network(x.float()), inner)
+    design = et.greedy_design(x, 3, kernel=kernel, noise=0.1)
+    right = et.greedy_design(network[0](x.float()).detach(), 3, kernel=inner, noise=0.1)
+    assert design.gain == approx(right.gain, rel=1e-5)
+
+
 def test_gradients_reach_a_compiled_float32_network():
     network, x = nn.Linear(2, 3), rand(5, 2)
     kernel = et.kernels.Transformed(torch.compile(network, backend="eager"))

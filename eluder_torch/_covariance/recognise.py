@@ -35,7 +35,15 @@ _PSD_BY_CONSTRUCTION = (
     Categorical,
     Transformed,
 )
-_NO_NETWORK = (gpytorch.Module, gpytorch.constraints.Interval, gpytorch.priors.Prior, nn.ModuleList)
+_FIXED = (
+    *(base for base in _PSD_BY_CONSTRUCTION if base is not Transformed),
+    _kernels.IndexKernel,
+    _kernels.MultitaskKernel,
+    _kernels.PiecewisePolynomialKernel,
+    _kernels.PolynomialKernel,
+    _kernels.SpectralMixtureKernel,
+    FormKernel,
+)
 _POSITIVE = ("lengthscale", "outputscale", "variance", "alpha")
 
 
@@ -110,16 +118,26 @@ def _recognise(
         int(kernel.num_outputs_per_input(point, point)),
         type(_layers(kernel)[-1]).__name__,
     )
-    psd, parts = _known_psd(kernel), list(kernel.modules())
-    if frozen:
-        probed = not psd or any(isinstance(part, Transformed) for part in parts)
-    else:  # the layers run networks as they are, dropout included
-        probed = not (psd or any(map(_may_be_random, parts)))
-    return General(kernel, scale, dims, name, outputs, psd, scaling_rate(kernel), probed)
+    # The layers run networks as they are, dropout included.
+    probed = _is_unknown(kernel) and (frozen or not _may_be_random(kernel))
+    return General(
+        kernel, scale, dims, name, outputs, _known_psd(kernel), scaling_rate(kernel), probed
+    )
+
+
+def _is_unknown(kernel: Any) -> bool:
+    """Whether some part is not known to be one fixed covariance."""
+    parts = (part for part in kernel.modules() if isinstance(part, _kernels.Kernel))
+    return not all(any(behaves_as(part, base) for base in _FIXED) for part in parts)
 
 
 def _may_be_random(part: nn.Module) -> bool:
-    return isinstance(part, Transformed) or (part.training and not isinstance(part, _NO_NETWORK))
+    """Whether it holds a user's function, or a network in training mode."""
+    if isinstance(part, gpytorch.constraints.Interval | gpytorch.priors.Prior):
+        return False
+    network = not isinstance(part, gpytorch.Module | nn.ModuleList | nn.ModuleDict)
+    own = isinstance(part, Transformed) or (network and part.training)
+    return own or any(map(_may_be_random, part.children()))
 
 
 def _known_form(

@@ -13,7 +13,6 @@ from .logdet import Method, increments_of, logdet1p
 from .request import GainRequest
 
 
-
 def kernel_gain(request: GainRequest, method: Method | None) -> Tensor:
     """The gain by `method`, or with None the increment of each row of the Gram matrix."""
     covariance, x, given = request.covariance, request.x, request.given

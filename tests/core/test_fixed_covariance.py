@@ -57,7 +57,7 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", UNFIXED)
 def test_a_kernel_that_is_not_one_covariance_is_refused(name, route):
-    kernel = UNFIXED[name]() + et.kernels.RBF(1)
+    kernel = K.ScaleKernel(UNFIXED[name]()) + et.kernels.RBF(1)
     before = [part.training for part in kernel.modules()]
     with pytest.raises(ValueError, match="not one fixed covariance"):
         ROUTES[route](rand(9, 2), kernel)

@@ -4,10 +4,12 @@ import importlib
 import io
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 
 from .._io.drawing import printable
-from .options import parse
+from .._util.errors import Message
+from .options import as_flag, parse
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
             importlib.import_module(f".commands.{options.command}", __package__).run(options)
     except (ValueError, TypeError, MemoryError) as error:
-        _complain("error", str(error) or "out of memory. Use fewer points.")
+        _complain("error", _with_flags(error, options) or "out of memory. Use fewer points.")
         return 2
     except BrokenPipeError:  # the reader, such as head, has seen enough
         return 141
@@ -33,8 +35,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _with_flags(error: Exception, options: Namespace) -> str:
+    def spell(name: str, value: str) -> str | None:
+        flag = as_flag(name)
+        words = {"": flag, "True": flag, "False": f"no {flag}"}.get(value, f"{flag} {value}")
+        return words if name in options else None  # a config names arguments as Python does
+
+    message = error.args[0] if error.args else None
+    return message.spelled(spell) if isinstance(message, Message) else str(error)
+
+
 def _complain(kind: str, message: object) -> None:
-    # The library's advice names arguments; here they are flags.
-    text = str(message).replace("replace=True", "--replace").replace("min_spacing", "--min-spacing")
-    text = text.replace("memory_limit", "--memory-limit")
-    print(f"eluder: {kind}: {printable(text)}", file=sys.stderr)
+    print(f"eluder: {kind}: {printable(str(message))}", file=sys.stderr)

@@ -11,6 +11,7 @@ from .._domain.listing import finite_points
 from .._domain.quotas import Quotas
 from .._util.checks import TensorLike, as_count, as_indices, as_points, as_points_like, require_flag
 from .._util.clock import Clock
+from .._util.errors import Message
 from .._util.memory import limited
 from .._util.modes import detached
 from .._util.seeds import make_generator
@@ -143,6 +144,8 @@ def optimal_design(
 def _refuse_on_a_box(**arguments: object) -> None:
     for name in (name for name, value in arguments.items() if value is not None):
         raise ValueError(
-            f"{name} needs a pool of candidates, but domain is a Box. Pass candidates, "
-            + ("or drop it." if name == "memory_limit" else "or give the Box a constraint.")
+            Message(
+                f"`{name}` needs a pool of candidates, but domain is a Box. Pass candidates, "
+                + ("or drop it." if name == "memory_limit" else "or give the Box a constraint.")
+            )
         )

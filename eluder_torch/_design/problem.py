@@ -21,6 +21,7 @@ from .._util.checks import (
     require_flag,
     result_dtype,
 )
+from .._util.errors import Message
 from .._util.memory import require_memory
 from .criteria.accept import Setting, as_criterion
 from .criteria.base import Criterion
@@ -105,7 +106,10 @@ def check_limits(
     require_flag(replace, "replace")
     if replace and spacing:
         raise ValueError(
-            f"replace=True allows repeats, which min_spacing={spacing:g} rules out. Drop one."
+            Message(
+                f"`replace=True` allows repeats, which `min_spacing={spacing:g}` rules out. "
+                "Drop one."
+            )
         )
     limits = Limits(bool(replace), spacing, *_costs_and_budget(costs, budget, points))
     return limits if quotas is None else with_quotas(limits, quotas, points)
@@ -138,10 +142,12 @@ def require_enough(size: int, count: int, limits: Limits, ruled_out: dict[str, i
         return
     reasons = "; ".join(f"{number} {why}" for why, number in ruled_out.items() if number)
     supply = f"only {count} candidates are allowed ({reasons})"
-    remedy = "Lower size, or pass replace=True to allow repeats." if count else "Add candidates."
+    remedy = "Lower size, or pass `replace=True` to allow repeats." if count else "Add candidates."
     raise ValueError(
-        f"size is {size}, but {supply if reasons else f'there are only {count} candidates'}. "
-        + ("Lower size or min_spacing." if limits.spacing and count else remedy)
+        Message(
+            f"size is {size}, but {supply if reasons else f'there are only {count} candidates'}. "
+            + ("Lower size or `min_spacing`." if limits.spacing and count else remedy)
+        )
     )
 
 

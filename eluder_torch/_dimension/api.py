@@ -3,6 +3,7 @@
 from .._domain.box import Box
 from .._util.checks import TensorLike, as_count, as_number, require_choice
 from .._util.clock import Clock
+from .._util.errors import Message
 from .._util.memory import limited
 from .._util.modes import detached
 from .._util.seeds import make_generator
@@ -66,8 +67,10 @@ def eluder_dimension(
     on_box = isinstance(domain, Box)
     if memory_limit is not None and (on_box or not function_class._KEEPS_MEMORY_LIMIT):
         raise ValueError(
-            "memory_limit needs candidates, and an RKHSBall, LinearClass or QuadraticClass. "
-            "Drop it."
+            Message(
+                "`memory_limit` needs candidates, and an RKHSBall, LinearClass or QuadraticClass. "
+                "Drop it."
+            )
         )
     with limited(memory_limit):
         search = Search(epsilon, restarts, generator, clock, effort)

@@ -25,7 +25,7 @@ class Tracker:
             reasons["forbidden"] = torch.zeros_like(self.closed).index_fill_(0, forbidden, True)
         if limits.spacing:
             near = limits.crowded(given, self.points)
-            reasons[f"within min_spacing={limits.spacing:g} of a given point"] = near
+            reasons[f"within `min_spacing={limits.spacing:g}` of a given point"] = near
         if limits.budgeted and limits.costs is not None:
             reasons[f"dearer than budget={limits.budget:g}"] = limits.costs > limits.allowance
         if limits.labels is not None:
@@ -85,7 +85,7 @@ class Tracker:
             members, places = picks.unique(return_inverse=True)
             near = limits.too_close(self.points[members], self.points[members])
             pairs = near[places[..., :, None], places[..., None, :]]
-            found["breaks min_spacing"] = pairs.triu(1).flatten(-2).any(-1)
+            found["breaks `min_spacing`"] = pairs.triu(1).flatten(-2).any(-1)
         if limits.budgeted and limits.costs is not None:
             spent = (limits.costs[picks] * (1 if times is None else times)).sum(-1)
             found["costs more than the budget"] = spent > limits.allowance

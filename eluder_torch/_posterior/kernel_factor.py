@@ -50,7 +50,7 @@ class KernelFactor(Factor):
             math.prod(self.batch) * capacity * (capacity + count),
             device,
             f"A posterior of {capacity:,} points on {count:,} candidates",
-            "Ask for fewer points, or pass fewer candidates. Or give a search a memory_limit, so "
+            "Ask for fewer points, or pass fewer candidates. Or give a search a `memory_limit`, so "
             "that it works in blocks.",
         )
         points = self.pool.new_empty(capacity, self.pool.shape[-1])

@@ -1,11 +1,35 @@
 """The library's own warning and error classes."""
 
 import os
+import re
 import sys
 import warnings
+from collections.abc import Callable
 from types import FrameType
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Message(str):
+    """An error's text that knows which of its words are arguments, marked as `name` or `name=1`.
+
+    It reads as plain text, without the marks. The command spells the arguments as its flags, so it
+    never has to search a message, which may quote a user's own words.
+    """
+
+    _parts: list[str]  # prose and arguments in turn
+
+    def __new__(cls, marked: str) -> "Message":
+        parts = re.split(r"`(\w+(?:=[^`\s]+)?)`", marked)
+        message = super().__new__(cls, "".join(parts))
+        message._parts = parts
+        return message
+
+    def spelled(self, spell: Callable[[str, str], str | None]) -> str:
+        """With `spell(name, value)` for each argument, unless it is None. `value` may be ""."""
+        parts = self._parts.copy()
+        parts[1::2] = (spell(*part.partition("=")[::2]) or part for part in parts[1::2])
+        return "".join(parts)
 
 
 class EluderWarning(UserWarning):

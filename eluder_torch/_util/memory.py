@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .checks import as_number
-from .errors import MemoryLimitError
+from .errors import MemoryLimitError, Message
 from .modes import queues_work
 
 _ALWAYS_FITS = 2**26  # bytes; asking the system costs more than such an allocation
@@ -72,15 +72,15 @@ def require_memory(
     """Raise unless `entries` float64 values fit; if `spare`, with room for temporaries too."""
     needed = 8 * entries / (_SPARE_SHARE if spare else 1)
     if needed > (limit := _limit.get()):
-        raise MemoryLimitError(
-            f"{what} needs about {needed:.3g} bytes of memory, and memory_limit is {limit:.3g} "
-            f"bytes. Raise memory_limit. Or else: {remedy[0].lower()}{remedy[1:]}"
+        fault = (
+            f"{needed:.3g} bytes of memory, and `memory_limit` is {limit:.3g} bytes. "
+            f"Raise `memory_limit`. Or else: {remedy[0].lower()}{remedy[1:]}"
         )
-    if needed > _ALWAYS_FITS and needed > (free := available_bytes(device)):
-        raise MemoryLimitError(
-            f"{what} needs about {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is "
-            f"free. {remedy}"
-        )
+    elif needed > _ALWAYS_FITS and needed > (free := available_bytes(device)):
+        fault = f"{needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. {remedy}"
+    else:
+        return
+    raise MemoryLimitError(Message(f"{what} needs about {fault}"))
 
 
 def empty(shape: Sequence[int], device: torch.device) -> Tensor:

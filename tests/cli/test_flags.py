@@ -1,10 +1,13 @@
 """Flags that change how the data is read, what is aimed at, and how long a search runs."""
 
+import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
 from pytest import approx
+
+import eluder_torch as et
 
 import oracles
 from oracles import Spec, rand
@@ -88,3 +91,41 @@ def test_a_bracket_that_runs_out_of_time_still_holds(eluder):
     found = eluder.json(f"measure x.npy {RBF} --epsilon 0.5 --time-limit 1e-9")["eluder_dimension"]
     assert found["timed_out"]
     assert found["lower"] <= oracles.eluder_dimension(Spec("rbf").gram(x), 0.5, 1) <= found["upper"]
+
+
+def test_a_users_words_stay_as_typed(eluder):
+    Path("min_spacing.csv").touch()
+    assert "error: min_spacing.csv is empty" in eluder.error("design min_spacing.csv --size 1")
+    Path("s.csv").write_text("x,memory_limit\n0.5,`replace=True`\n")
+    said = eluder.error("design s.csv --size 1 --forbidden memory_limit")
+    assert "column 'memory_limit': '`replace=true`' is neither" in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            "s.csv --min-spacing 1 --replace",
+            "--replace allows repeats, which --min-spacing 1 rules",
+        ),
+        ("s.csv --min-spacing 9", "are --min-spacing 9 apart. Lower size or --min-spacing."),
+        ("s.csv --min-spacing 9 --greedy", "with --min-spacing 9"),
+        ("s.csv --min-spacing 9 --existing x<1", "within --min-spacing 9 of a given point"),
+        ("f.yaml --min-spacing 9", "with --min-spacing 9"),
+        ("f.yaml --memory-limit 1e9", "--memory-limit needs a pool"),
+    ],
+)
+def test_the_librarys_arguments_are_spelled_as_flags(eluder, flags, message):
+    Path("s.csv").write_text("x\n0.5\n1.5\n2.5\n")
+    Path("f.yaml").write_text("factors: {x: {min: 0, max: 1}}")
+    said = eluder.error(f"design --size 2 {RBF} {flags}")
+    assert message in said
+    assert not any(word in said for word in ("min_spacing", "memory_limit", "`"))
+
+
+def test_in_python_the_same_error_names_the_arguments():
+    with pytest.raises(
+        ValueError, match=r"^replace=True allows repeats, which min_spacing=1 "
+    ) as e:
+        et.maximize_gain([0, 1], 1, noise=1, replace=True, min_spacing=1)
+    assert str(pickle.loads(pickle.dumps(e.value))) == str(e.value)

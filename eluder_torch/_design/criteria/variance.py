@@ -76,7 +76,9 @@ class _VarianceState(KernelState):
     def __init__(self, criterion: PredictionVariance, pool: Pool, capacity: int) -> None:
         self._targets, self._count = criterion.targets.points, len(pool)
         what = f"The covariance of {len(pool):,} candidates with {len(self._targets):,} targets"
-        remedy = "Pass fewer targets; a few hundred are enough. Or give the search a memory_limit."
+        remedy = (
+            "Pass fewer targets; a few hundred are enough. Or give the search a `memory_limit`."
+        )
         require_memory(2 * len(pool) * len(self._targets), pool.rows.device, what, remedy)
         self._target_prior = criterion.covariance.diagonal(self._targets)
         rows, prior = (

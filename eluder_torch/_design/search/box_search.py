@@ -16,7 +16,7 @@ from ..._domain.rows import first_occurrences
 from ..._domain.sampling import Sampler
 from ..._domain.tracker import Tracker, well_spaced
 from ..._util.clock import Clock
-from ..._util.errors import PrecisionWarning
+from ..._util.errors import Message, PrecisionWarning
 from ..bounds.box_bound import certify_box
 from ..bounds.certificate import Bounds
 from ..criteria.base import Criterion
@@ -119,10 +119,12 @@ class BoxSearch:
                 advance(1)
         if best is None:
             spacing = self._limits.spacing
-            rule = f"min_spacing={spacing:g}" if spacing else "replace=False"
+            rule = f"`min_spacing={spacing:g}`" if spacing else "`replace=False`"
             raise ValueError(
-                f"size is {self._size}, but with {rule} the search placed at most {most_placed} "
-                "points in the box. Lower size, or ease that limit."
+                Message(
+                    f"size is {self._size}, but with {rule} the search placed at most "
+                    f"{most_placed} points in the box. Lower size, or ease that limit."
+                )
             )
         best = self._polish(best)
         listed = self._greedy_on_the_grid()
@@ -293,5 +295,5 @@ def check_start(start: Tensor, box: Box, size: int, given: Tensor, limits: Limit
         raise ValueError(f"start has {len(start)} points but size is {size}. Pass at most {size}.")
     if not well_spaced(limits, start, given):
         raise ValueError(
-            f"start breaks min_spacing={limits.spacing:g}. Pass a design that meets it."
+            Message(f"start breaks `min_spacing={limits.spacing:g}`. Pass a design that meets it.")
         )

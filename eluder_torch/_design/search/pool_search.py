@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._domain.limits import Limits
 from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
+from ..._util.errors import Message
 from ..bounds.certificate import Bounds
 from ..bounds.relaxation import Relaxation
 from ..problem import PoolProblem
@@ -56,12 +57,15 @@ def maximize_on_pool(
     if enumerated is not None:
         if enumerated.picks is None:
             part = (
-                "" if whole else f" among the {len(pool):,} that memory_limit left room to search"
+                "" if whole else f" among the {len(pool):,} that `memory_limit` left room to search"
             )
+            room = "" if whole else ", or raise `memory_limit`"
             within = "" if limits.labels is None else " within the quotas"
             raise ValueError(
-                f"No {size} candidates are min_spacing={limits.spacing:g} apart{within}{part}. "
-                f"Lower size or min_spacing{'' if whole else ', or raise memory_limit'}."
+                Message(
+                    f"No {size} candidates are `min_spacing={limits.spacing:g}` apart{within}"
+                    f"{part}. Lower size or `min_spacing`{room}."
+                )
             )
         best, ceiling = Draft(enumerated.picks, enumerated.gain), bounds.values.clone()
         # Under a spacing rule a smaller design need not extend to a full one.
@@ -97,7 +101,9 @@ def _check_start(problem: PoolProblem, start: Tensor) -> list[int]:
     picks = torch.searchsorted(problem.allowed, start)
     too_many = len(picks) > problem.size and f"has more than size={problem.size} entries"
     if fault := too_many or Tracker(limits, pool.points).fault(picks):
-        raise ValueError(f"start {fault}: {start.tolist()}. Pass a design within the limits.")
+        raise ValueError(
+            Message(f"start {fault}: {start.tolist()}. Pass a design within the limits.")
+        )
     return picks.tolist()
 
 
@@ -105,8 +111,10 @@ def require_full(size: int, limits: Limits, picks: list[int], outcome: str, reme
     if len(picks) < size and not limits.budgeted:
         quotas = "" if limits.labels is None else " and the quotas"
         raise ValueError(
-            f"size is {size}, but with min_spacing={limits.spacing:g}{quotas} {outcome} "
-            f"{len(picks)} points. {remedy}"
+            Message(
+                f"size is {size}, but with `min_spacing={limits.spacing:g}`{quotas} {outcome} "
+                f"{len(picks)} points. {remedy}"
+            )
         )
 
 

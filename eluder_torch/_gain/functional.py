@@ -45,7 +45,8 @@ def information_gain(
             and their noise, may hold NaN. They get no gradient.
 
     Returns:
-        The gain, shape (...), in the dtype of `x` (float32 for half types).
+        The gain, shape (...), in the dtype of `x` (float32 for half types, and float64 for lists
+        and integers).
 
     Examples:
         >>> round(et.information_gain([[1, 0], [0, 1]], noise=1).item(), 4)  # log 4

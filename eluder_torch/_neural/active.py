@@ -77,7 +77,8 @@ def select_batch(
         labeled: The items that have labels already, as indices like the result's or as a mask.
         given: Labelled inputs that are not in the pool's data set. Beside `scores`, theirs are 1.
         scores: Quality or uncertainty, 0 or more, for each item of the data set: shape (N,). A
-            labelled item's score says how far it covers the items like it. By default 1.
+            labelled item's score says how far it covers the items like it. By default 1. Items that
+            score 0 come last.
         quotas: `(labels, limit)`: a label for each item of the data set, and the most picks that
             may share one, as a number or a dict by label. Labelled items do not count.
         kernel: A GPyTorch kernel on the features. None is their inner product.

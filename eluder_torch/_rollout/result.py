@@ -19,7 +19,12 @@ class Run:
         regret_kind: "exact", "estimate", or "unknown" if some episode's is missing.
         steps: The episodes' lengths, as integers.
         metrics: The agent's own numbers. The library's agents give "information_gain", which is
-            cumulative, and "width", the mean uncertainty where the episode went.
+            cumulative, and "width", the mean uncertainty where the episode went, before
+            learning from it. The gain is of a bandit's told points, of a table's one-hot pairs at
+            noise 1, of other dynamics for one output, or of KOVI's and F-LSVI's regression. The
+            width is 2√β·deviation for GP-UCB, the draw's deviation for Thompson sampling,
+            1/√(1 + visits) for tabular PSRL, the next state's deviation for other PSRL, the
+            diameter of the set of transitions for UCRL-Eluder, and the bonus for KOVI and F-LSVI.
         label: The agent's algorithm and its form.
 
     Examples:

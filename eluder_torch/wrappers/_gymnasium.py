@@ -107,6 +107,7 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
 
     With next-step autoreset, the step that only resets gets no bonus and is not remembered, and
     `info["_bonus"]` is False there. With same-step autoreset, the final observation is scored.
+    With autoreset disabled, a `reset_mask` in `reset`'s options empties only those histories.
 
     Args:
         env: A `gymnasium.vector.VectorEnv`.

@@ -21,7 +21,9 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
 
     A `Monitor` inside it, as `make_vec_env` adds, still reports the environment's own returns.
     Put it inside `VecNormalize`. `EvalCallback` then needs the same wrappers on the environment
-    for evaluation, so give that one a bonus of its own and `scale=0`.
+    for evaluation, so give that one a bonus of its own and `scale=0`. Outside `VecNormalize`, the
+    bonus reaches an on-policy learner unnormalised. `BonusReward` as `make_vec_env`'s
+    `wrapper_class`, with a new bonus for each environment, adds no layer and needs no such twin.
 
     Args:
         env: A `VecEnv`.

@@ -29,6 +29,7 @@ class FLSVI(ValueIteration):
     with chance `oversampling` times that, and weighted to make up. The bonus is the largest gap
     between two members within 2√β of each other on that sample. √β is `confidence_scale` times the
     range of the values times √(gain + 2·log(1/δ)); a table has 2·log(functions) for the gain.
+    The bonus is at least the width of the paper's set around the fit.
 
     For a table, an RKHS ball, a linear class or a Frobenius quadratic one, all three are exact. For
     others the fit is a local search, and the rest comes from the class linearised at its centre. So

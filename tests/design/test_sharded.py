@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from pretend_cuda import PretendCuda
 from pytest import approx
 
 import eluder_torch as et
@@ -78,3 +80,24 @@ def test_two_processes(tmp_path):
 def test_a_group_must_be_a_group():
     with pytest.raises(TypeError, match="group is 'world'"):
         et.greedy_design(rand(5, 2), 2, noise=1, group="world")
+
+
+def test_a_default_backend_that_carries_only_cuda_tensors(tmp_path, monkeypatch):
+    sent = []
+
+    def all_gather(received, own, group):
+        sent.append(own.is_cuda)
+        received[0].copy_(own)
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:  # what init_process_group() reports on a machine with a GPU
+        monkeypatch.setattr(dist, "get_backend", lambda group: "undefined")
+        monkeypatch.setattr(dist, "get_backend_config", lambda group: "cuda:nccl")
+        monkeypatch.setattr(dist, "all_gather", all_gather)
+        with PretendCuda():
+            design = et.greedy_design([[1.0], [3.0], [2.0]], 1, noise=1, group=dist.group.WORLD)
+    finally:
+        dist.destroy_process_group()
+    assert design.indices.tolist() == [1]
+    assert set(sent) == {True}

@@ -79,6 +79,7 @@ def test_a_wrapper_with_its_encoder_on_the_gpu():
 
 @real_cuda
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+@pytest.mark.filterwarnings("ignore:EluderMonitor's bracket .* is saturated")
 def test_the_monitor_leaves_a_float16_run_unchanged():
     class Model(lightning.LightningModule):
         def __init__(self):

@@ -32,8 +32,10 @@ class Ranks:
                 "such as torch.distributed.group.WORLD."
             )
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        if dist.get_backend(group) in ("nccl", "cuda:nccl"):  # it carries CUDA tensors only
-            self._device = torch.device("cuda", torch.cuda.current_device())
+        # Not the backend's name, which is "undefined" by default. NCCL carries no CPU tensors.
+        carried = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
+        if "cpu" not in carried:
+            self._device = torch.device(carried[0])
 
     def gather(self, message: Tensor) -> Tensor:
         """Every rank's message, all of one shape, stacked in the order of the ranks."""

@@ -114,4 +114,4 @@ class BallRegression(Regression):
 
     def gain(self, span: float) -> float:
         factor = make_factor(self._covariance, self._x[:0], capacity=len(self._x))
-        return factor.add(self._x, (span / self._radius) ** 2 / self._weights).sum().item()
+        return factor.add_checked(self._x, (span / self._radius) ** 2 / self._weights).sum().item()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.forms import Covariance
-from .._covariance.kernel_watch import has_changed, snapshot
+from .kernel_watch import has_changed, snapshot
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .factor import Factor
 from .make_factor import make_factor

@@ -95,3 +95,10 @@ def test_linear_models(kind):
     planner = et.agents.CrossEntropy(env, lookahead=2, samples=10, rounds=1)
     with pytest.warns(et.PrecisionWarning):
         et.run(et.agents.PSRL(kind(env, noise=1e-28), planner), env, episodes=1)
+
+
+def test_flsvi_warns_of_a_gain_that_rounding_decides():
+    env = et.envs.RiverSwim(3, 4)
+    agent = et.agents.FLSVI(env, function_class=et.RKHSBall(et.kernels.RBF(1e4), radius=1e9))
+    with pytest.warns(et.PrecisionWarning, match="gains are estimates"):
+        et.run(agent, env, episodes=3)

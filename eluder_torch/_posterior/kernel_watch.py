@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from .hidden import hidden_networks
+from .._covariance.hidden import hidden_networks
 
 
 def _tensors(kernel: nn.Module | None) -> list[Tensor]:

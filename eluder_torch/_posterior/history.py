@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .._covariance.forms import Covariance
-from .kernel_watch import has_changed, snapshot
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .factor import Factor
+from .kernel_watch import has_changed, snapshot
 from .make_factor import make_factor
 
 Block = tuple[Tensor, Tensor]  # points (n, d) and their noise (n,), which entered together

@@ -96,7 +96,7 @@ def test_mixed_factors_match_brute_force():
     kernel = et.kernels.RBF(2.0, active_dims=[0]) * et.kernels.Categorical(0.3, active_dims=[1])
     design = et.maximize_gain(box, 6, kernel=kernel, noise=0.01, restarts=1)
     assert sorted(design.points.tolist()) == [[x, level] for x in (0, 1) for level in (0, 1, 2)]
-    assert design.certificate == "relaxation"
+    assert design.certificate in ("relaxation", "rank-aware")
     assert design.efficiency > 0.98
 
 

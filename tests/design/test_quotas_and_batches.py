@@ -70,6 +70,7 @@ def several(name, count):
     case, rng = small_designs.Case(0), np.random.default_rng(1)
     case.kernel, case.matrix = small_designs.kernel_and_matrix(name, rng)
     case.pool, case.given, case.level = rng.random((count, 2)), rng.random((2, 2)), 0.05
+    case.targets = case.given[:1]
     case.noise = rng.uniform(0.02, 0.1, count)
     return case, {
         "kernel": case.kernel,

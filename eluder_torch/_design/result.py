@@ -40,7 +40,8 @@ class Design:
         gain_error: A bound on the rounding error in `gain`; infinity if float64 cannot tell.
         upper_bound: No design within the same limits has more. Infinity if nothing is proved.
         certificate: Where that bound comes from: "enumeration", "relaxation", "rank-aware", "linx",
-            "complement", "submodularity", "prior variance", "target information" or "none".
+            "complement", "submodularity", "prior variance", "target information", "target rank"
+            or "none".
         increments: What each point adds to those before it, shape (T,); NaN for a user's function.
         upper_bounds: The bound for designs of 1, 2, …, `size` points, shape (size,).
         cost: The total cost; None without `costs`.

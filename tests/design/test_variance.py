@@ -116,3 +116,13 @@ def test_what_cannot_be_resolved_is_said():
         et.VarianceGain(noise=1, targets=torch.empty(0, 1))([[1.0]])
     with pytest.warns(et.PrecisionWarning, match="variance that is left"):
         et.VarianceGain(et.kernels.RBF(1.0), noise=1e-15, targets=[[0.0]])([[0.0]])
+
+
+def test_few_sensors_cannot_remove_more_than_as_many_eigenvalues():
+    targets = np.random.default_rng(0).random((40, 2))
+    layer = et.VarianceGain(et.kernels.RBF(0.3), noise=1e-3, targets=targets)
+    design = et.optimal_design(layer, et.Box([0, 0], [1, 1]), 3, restarts=0, certify=False)
+    values = np.linalg.eigvalsh(np.exp(-((targets[:, None] - targets) ** 2).sum(-1) / 0.18))
+    assert design.certificate == "target rank"
+    assert design.upper_bound == approx(math.log(40 / values[:-3].sum()))
+    assert design.efficiency > 0.8

@@ -157,7 +157,7 @@ def certify_box(
 
     probe = relaxation(box, sampler.draw(min(4 * size, 128)))
     bounds.offer(probe.prior().bounds(size), "prior variance")
-    bounds.offer(*criterion.ceiling())
+    bounds.offer(*criterion.ceiling(size))
     if certify is None:
         certify = bounds.final < math.inf and probe.could_halve_gap(size, gain, bounds.final)
     if not certify:

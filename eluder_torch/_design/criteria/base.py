@@ -123,6 +123,6 @@ class Criterion(ABC):
         """`concave`: what carries its certificates from a sample to a whole box."""
         return envelope_of(self.covariance, box)
 
-    def ceiling(self) -> tuple[float, str]:
-        """What no design of any size exceeds, and the name of the argument for it."""
+    def ceiling(self, size: int) -> tuple[Tensor | float, str]:
+        """What no design of 1, 2, …, size points exceeds, wherever they lie, and why."""
         return math.inf, "none"

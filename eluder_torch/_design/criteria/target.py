@@ -41,7 +41,7 @@ class TargetedGain(KernelCriterion):
             whole.error + left.error,
         )
 
-    def ceiling(self) -> tuple[float, str]:
+    def ceiling(self, size: int) -> tuple[float, str]:
         """No design can tell more about the targets than there is to know."""
         targets = self._terms[0].pool(*self.targets)
         state = targets.state(len(targets))

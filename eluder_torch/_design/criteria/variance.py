@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from ..._gain.variance import variance_increments
+from ..._numerics.distance import ROUNDOFF
 from ..._numerics.linalg import diagonal, plus_identity
 from ..._posterior.factor import Index
-from ..._posterior.make_factor import uses_feature_form
-from ..._util.memory import chunks, joined, require_memory
+from ..._posterior.make_factor import make_factor, uses_feature_form
+from ..._util.memory import allowed_entries, chunks, joined, require_memory
 from ..pool import Observed, Pool
 from .base import Entries, SetScorer
 from .kernel import KernelCriterion, KernelState
+
+_MOST_DECOMPOSED = 2500  # targets
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,21 @@ class PredictionVariance(KernelCriterion):
         # The share that is removed is subtracted from 1, which magnifies its error.
         error = 4 * size * size * (self.gram_error(pool, size) + state.rounding())
         return SetScorer(values, error * (1 + size * pool.signal))
+
+    def ceiling(self, size: int) -> tuple[Tensor | float, str]:
+        """T observations remove at most the T largest eigenvalues of the targets' covariance."""
+        rows, count = self.targets.points, len(self.targets.points)
+        if count > _MOST_DECOMPOSED or 6 * count**2 > allowed_entries():
+            return super().ceiling(size)
+        pool = self.pool(rows, 1.0)
+        factor = make_factor(pool.criterion.covariance, pool.rows[:0])
+        factor.add(*pool.criterion.given)
+        values = torch.linalg.eigvalsh(factor.joint(pool.rows, pool.rows)).clamp_min(0)
+        total = values.sum().clamp_min(1e-300).item()
+        entry = factor.rounding(pool.signal * count / total, total / count) + count * ROUNDOFF
+        error = 16 * entry * math.sqrt(count)  # of any sum of eigenvalues, as a share of them all
+        left = torch.nn.functional.pad(values.cumsum(0).flip(0)[1:], (0, size))[:size] / total
+        return error - (left - error).clamp_min(0).log(), "target rank"
 
 
 class _VarianceState(KernelState):

@@ -82,7 +82,7 @@ def _greedy(candidates: Candidates, ranks: Ranks, clock: Clock) -> tuple[ListedR
     first = int(counts[: ranks.rank, 0].sum())
     run, bounds = Rounds(candidates, size, plan, ranks, first, clock).run()
     if size:
-        bounds.offer(*candidates.criterion.ceiling())
+        bounds.offer(*candidates.criterion.ceiling(size))
     return run, bounds, size
 
 

@@ -111,7 +111,7 @@ def greedy_with_bounds(
     if run.bounds is not None:
         bounds.offer(prior_certificate(pool, limits).bounds(size), "prior variance")
         bounds.offer(run.bounds, "submodularity")
-        bounds.offer(*pool.criterion.ceiling())
+        bounds.offer(*pool.criterion.ceiling(size))
     return run, bounds
 
 

@@ -154,6 +154,8 @@ def batches_of(inputs: Any, name: str, batch_size: int) -> Iterator[Any]:
 
 def _in_memory(inputs: Any, name: str) -> Any:
     """A tensor, strings, or a tuple or dict of such columns. Integers stay so: they may be ids."""
+    if isinstance(inputs, np.ndarray) and inputs.dtype.kind in "UO":
+        inputs = inputs.tolist()
     if not (tensors := tensors_in(inputs)):
         if any(isinstance(leaf, str) for leaf in leaves_of(inputs)):
             return inputs

@@ -6,12 +6,24 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+
+
+class Hook(partial[None]):
+    """A hook whose copies do nothing, since a step may copy or save the network that holds it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, (_ignore,)
+
+
+def _ignore(*call: Any) -> None:
+    """Pickled networks name this and `Hook`, so both must stay in this module."""
 
 
 def placement(model: nn.Module) -> tuple[torch.device | None, torch.dtype | None]:

@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_sequence
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
-from .batches import Forward, crops_in, leading_tensor, size_of
+from .batches import Forward, crops_in, default_forward, leading_tensor
 from .padding import Padding
 
 Reduction = Literal["flatten", "spatial_mean", "token_mean", "first_token", "last_token"]
@@ -70,6 +70,7 @@ class Tap:
     ) -> None:
         self.name, self.layer, self._reduce = name, find_layer(model, name), reduce
         self._pool_tokens, self.padding = pool_tokens, Padding(model, self.layer)
+        self._time_first = _is_time_first(model, self.layer)
 
     def rows(self, output: Any) -> Tensor:
         """A copy (n, p), since the next layer may work in place."""
@@ -83,30 +84,57 @@ class Tap:
 
     def _reduced(self, output: Any) -> Tensor:
         chosen = self._reduce(output) if callable(self._reduce) else output
-        x = leading_tensor(chosen)
-        first = chosen[0] if x is not None and isinstance(chosen, tuple) else None
-        if x is None or isinstance(chosen, PackedSequence) or isinstance(first, PackedSequence):
+        x, packed = leading_tensor(chosen), _packed_in(chosen)
+        if x is None or (packed is not None and callable(self._reduce)):
             raise TypeError(
                 f"layer {self.name!r} gave {reprlib.repr(chosen)}. Pass as reduce a function from "
                 "its output to a tensor with one row for each input."
             )
-        if callable(self._reduce) or x.ndim < 3:
+        if callable(self._reduce) or (x.ndim < 3 and packed is None):
             return x
         real = None
-        if x.is_nested:  # as torch's encoder passes padded batches in evaluation
+        if packed is not None:
+            x, lengths = pad_packed_sequence(packed, batch_first=True)
+            real = (torch.arange(x.shape[1]) < lengths[:, None]).to(x.device)
+        elif x.is_nested:  # as torch's encoder passes padded batches in evaluation
             real = pad_sequence([t.new_ones(len(t), dtype=torch.bool) for t in x.unbind()], True)
             x = pad_sequence(list(x.unbind()), batch_first=True)
-        if sequence := x.ndim == 3 and isinstance(self.layer, _SEQUENCE_LAYERS):
-            flags = (getattr(part, "batch_first", None) for part in self.layer.modules())
-            if next((flag for flag in flags if flag is not None), True) is False:
-                x = x.transpose(0, 1)
+        elif x.ndim == 3:
+            x = self._batch_first(x)
         if self._reduce == "flatten":
+            sequence = x.ndim == 3 and (real is not None or self._time_first is not None)
             if not (self._pool_tokens and (sequence or self.padding.holds_tokens(x))):
                 return x
             self._reduce = "token_mean"
         if self._reduce == "spatial_mean":
             return x.flatten(2).double().mean(2)
         return _from_tokens(x, self._reduce, self.padding.real_tokens(x) if real is None else real)
+
+    def _batch_first(self, x: Tensor) -> Tensor:
+        if self._time_first is None and self.padding.is_time_first(x):
+            self._time_first = True  # for good: a later batch may have as many tokens as inputs
+        # A probe's rows are counted afterwards, but training may send any number of them.
+        if self._pool_tokens and self._time_first is None and self.padding.may_be_time_first(x):
+            raise ValueError(
+                f"layer {self.name!r} gave shape {tuple(x.shape)} for {x.shape[1]} inputs. Pass as "
+                "reduce a function from its output to one row for each input, such as "
+                "lambda x: x.mean(0) if the tokens come first."
+            )
+        return x.transpose(0, 1) if self._time_first else x
+
+
+def _is_time_first(model: nn.Module, layer: nn.Module) -> bool | None:
+    """The layout of one of torch's sequence layers, or of its own parts. None for any other."""
+    parents = (m for m in model.modules() if type(m) in _SEQUENCE_LAYERS and layer in m.children())
+    if (owner := layer if isinstance(layer, _SEQUENCE_LAYERS) else next(parents, None)) is None:
+        return None
+    flags = (getattr(part, "batch_first", None) for part in owner.modules())
+    return next((flag for flag in flags if flag is not None), True) is False
+
+
+def _packed_in(output: Any) -> PackedSequence | None:
+    candidates = (output, *output[:1]) if isinstance(output, tuple) else ()
+    return next((each for each in candidates if isinstance(each, PackedSequence)), None)
 
 
 def _from_tokens(x: Tensor, reduce: str, real: Tensor | None) -> Tensor:
@@ -126,7 +154,10 @@ def layer_rows(model: nn.Module, taps: list[Tap], forward: Forward, batch: Any) 
     """The features (n, p) of one batch at each tap, from one pass."""
     seen: dict[Tap, list[Tensor]] = {tap: [] for tap in taps}
     # Before the model can change the batch. Without a tensor, its size is too unsure to insist on.
-    size, crops = None if leading_tensor(batch) is None else size_of(batch), crops_in(batch)
+    first, crops = leading_tensor(batch), crops_in(batch)
+    size = None if first is None else len(first)
+    if crops and forward is default_forward and isinstance(batch, list | tuple):
+        crops = crops_in(batch[0])  # the model gets no more, so the rest are its targets
 
     def keep(tap: Tap, module: nn.Module, inputs: Any, output: Any) -> None:
         seen[tap] = [*(seen[tap] if crops else ()), tap.rows(output)]
@@ -154,7 +185,7 @@ def _for_each_input(
         )
     if crops and sum(map(len, calls)) in (len(crops), sum(map(len, crops))):
         return joined(name, calls)
-    if size not in (None, len(calls[-1])):
+    if size not in (None, len(calls[-1])) and len(calls[-1]) != len(crops):
         raise ValueError(
             f"layer {name!r} gave shape {tuple(calls[-1].squeeze(1).shape)} for {size} inputs. "
             "Pass as reduce a function from its output to one row for each input, or, if an input "

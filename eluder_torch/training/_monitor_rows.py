@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._neural.batches import Batches, Inputs, batches_of, cloned, leaves_of, require_inputs
 from .._neural.features import Extracted, Extractor, extract_together, gathered
-from .._neural.isolation import seeded
+from .._neural.isolation import Hook, seeded
 from .._neural.layers import Tap, joined, require_one_width
 from .._neural.ranks import from_every_rank, own_rank, world_size
 from .._util.checks import as_count
@@ -120,13 +120,13 @@ class RecentRows(RowSource):
             self._taps = [Tap(model, name, reduce, pool_tokens=True) for name, reduce in layers]
             self._model = model
         for index, tap in enumerate(self._taps):
-            hook = partial(self._keep, index)
+            hook = Hook(self._keep, index)
             if tap.layer is model and trainer.model is not model:
                 # A strategy's wrapper reaches the step by calling the module, so that the
                 # outermost call returns the loss.
                 self._depth = 0
-                self._hooks.enter_context(model.register_forward_pre_hook(self._enter))
-                hook = partial(self._keep_unless_outermost, index)
+                self._hooks.enter_context(model.register_forward_pre_hook(Hook(self._enter)))
+                hook = Hook(self._keep_unless_outermost, index)
             self._hooks.enter_context(tap.padding.following(batch))
             self._hooks.enter_context(tap.layer.register_forward_hook(hook))
 

@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.states import RunningStage
 from torch import nn
 
 from .._neural.batches import cloned
+from .._util.errors import warn
 
 _SAMPLED_WEIGHTS = 64  # of each tensor
 _LEAD_SECONDS = 0.1  # a timed checkpoint reads its clock a little after the monitor does
@@ -78,14 +79,15 @@ def transferred(trainer: Trainer, batch: Any) -> Any:
     """A loader's batch as a validation step would get it, so without training's augmentation."""
     stage, trainer.state.stage = trainer.state.stage, RunningStage.VALIDATING
     try:
-        batch = trainer.precision_plugin.convert_input(cloned(batch))
-        batch = trainer.lightning_module._on_before_batch_transfer(batch)
-        return trainer.strategy.batch_to_device(batch)
+        moved = trainer.precision_plugin.convert_input(cloned(batch))
+        moved = trainer.lightning_module._on_before_batch_transfer(moved)
+        return trainer.strategy.batch_to_device(moved)
     except Exception as error:
-        raise ValueError(
-            f"The transfer hooks failed on a batch of probe, with {error!r}. Give it batches "
-            "like the training loader's, or pass a tensor, which goes to the model as it is."
-        ) from error
+        warn(
+            f"The transfer hooks failed on a batch of probe, with {error!r}, so it goes to the "
+            "model as it is. Give it batches like the training loader's, or pass a tensor."
+        )
+        return batch
     finally:
         trainer.state.stage = stage
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections import UserDict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -181,3 +182,60 @@ def test_a_hugging_face_model_with_its_own_batches():
     head = et.neural.Gradients(layer="classifier", output="max")
     labelled = {**batch, "labels": torch.arange(8) % 2}
     assert_close(extract(model, head, labelled), extract(model, head, batch))
+
+
+class Sequences(nn.Module):
+    """Makes its own mask, and runs torch's layers in their default layout, with time first."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gru = nn.Embedding(9, 4, padding_idx=0), nn.GRU(4, 4)
+        self.attention, self.norm = nn.MultiheadAttention(4, 2), nn.LayerNorm(4)
+        self.block = nn.TransformerEncoderLayer(4, 2, 8)
+
+    def forward(self, ids):
+        x, padded = self.embed(ids).transpose(0, 1), ids == 0
+        self.gru(nn.utils.rnn.pack_padded_sequence(x, (~padded).sum(1), enforce_sorted=False))
+        x = self.norm(self.attention(x, x, x, key_padding_mask=padded)[0])
+        return self.block(x, src_key_padding_mask=padded)
+
+
+@pytest.mark.parametrize("layer", ["embed", "gru", "attention", "norm", "block.linear2"])
+def test_padding_is_skipped_in_any_layout(layer):
+    model, outputs = Sequences().double().eval(), []
+    with model.get_submodule(layer).register_forward_hook(lambda *call: outputs.append(call[2])):
+        for ids, length in zip(IDS, LENGTHS, strict=True):
+            model(ids[None, :length])
+    tokens = [each[0].data if isinstance(each, tuple) else each.data for each in outputs]
+    expected = torch.stack([each.reshape(-1, 4).mean(0) for each in tokens])
+    padded = DataLoader(IDS * MASK, batch_sampler=[[0, 1, 2], [3, 4, 5, 6, 7]])  # 5 by 5 at last
+    assert_close(extract(model, layer, padded, reduce="token_mean"), expected)
+
+
+def test_a_mask_is_seen_on_its_way_into_a_bare_encoder_layer():
+    block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).double().eval()
+    model, x = nn.ModuleList([block, nn.Tanh()]), torch.randn(8, 5, 4).double()
+
+    def run(model, x):
+        return model[1](model[0](x, src_key_padding_mask=MASK == 0))
+
+    expected = [block(each[:n]).tanh().mean(0) for each, n in zip(x, LENGTHS, strict=True)]
+    assert_close(extract(model, "1", x, forward=run, reduce="token_mean"), torch.stack(expected))
+
+
+def test_columns_of_different_sizes_need_not_be_crops():
+    bag, columns = nn.EmbeddingBag(9, 4), (torch.arange(8), IDS.flatten(), torch.arange(8) * 5)
+    found = extract(bag, "", DataLoader([columns], None), forward=lambda m, b: m(*b[1:]))
+    assert_close(found.float(), bag.weight[IDS].mean(1))
+    pool, small = nn.MaxPool2d(2), torch.rand(3, 1, 4, 4)
+    pairs = DataLoader([(small, torch.rand(3, 1, 8, 8))], None)
+    found = extract(nn.Sequential(pool, pool), "0", pairs)
+    assert_close(found.float(), small.amax((2, 3)))
+
+
+def test_an_array_of_strings_is_a_list_of_them():
+    def lengths(model, texts):
+        return torch.tensor([len(text) for text in texts])
+
+    found = extract(nn.Identity(), "", np.array(TEXTS), forward=lengths, batch_size=3)
+    assert found.flatten().tolist() == list(range(1, 9))

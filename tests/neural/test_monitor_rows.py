@@ -1,5 +1,6 @@
 """The monitor with no probe or no ε, and what it says when the rows set the answer."""
 
+import copy
 import pickle
 import re
 from pathlib import Path
@@ -264,3 +265,20 @@ def test_a_stored_state_with_rows_loads():
     state = watcher.state_dict()
     assert_close(state["rows"], [[torch.arange(32.0, 192).view(40, 4).sin()]])
     assert watcher.latest["inputs"].bracket.epsilon == state["history"][0]["epsilon"]
+
+
+def test_a_step_may_copy_the_network_and_the_copy_is_not_heard():
+    def run(body, x):
+        for duplicate in (copy.deepcopy(body), pickle.loads(pickle.dumps(body))):
+            duplicate(7 * x)
+        return body(x)
+
+    model, watcher = Model(run), Monitor("body")
+    trainer(watcher).fit(model, DataLoader(X, 40))
+    assert_close(watcher.latest["body"].features, torch.cat(model.sent))
+
+
+def test_tokens_are_not_taken_for_inputs():
+    model = Model(lambda body, x: body(x.expand(3, -1, -1)))
+    with pytest.raises(ValueError, match=r"shape \(3, 40, 4\) for 40 inputs.*tokens come first"):
+        trainer(Monitor("body")).fit(model, DataLoader(X, 40))

@@ -89,12 +89,13 @@ def test_a_loader_passes_through_the_transfer_hooks(in_model):
     assert watcher.history[-1]["information_gain"] == approx(gain(model.body.weight, (X + 1) / 5))
 
 
-def test_a_tensor_is_measured_as_it_is_and_a_misfit_loader_is_refused():
+def test_a_tensor_is_measured_as_it_is_and_so_is_a_misfit_loader_with_a_warning():
     model, watcher = DividingModel(), monitor()
     fit(model, watcher, steps=1)
     assert watcher.history[-1]["information_gain"] == approx(gain(model.body.weight))
-    with pytest.raises(ValueError, match="transfer hooks failed on a batch of probe"):
-        fit(model, monitor(DataLoader(X, 4)))
+    with pytest.warns(UserWarning, match="transfer hooks failed on a batch of probe"):
+        fit(model, watcher := monitor(DataLoader(X, 4)), steps=1)
+    assert watcher.history[-1]["information_gain"] == approx(gain(model.body.weight))
 
 
 @pytest.mark.parametrize("validation", [{}, {"validation": loader(), "val_check_interval": 2}])

@@ -52,6 +52,7 @@ CLEAN = {
     "comment under the header": "# a | b | c\n#\n" + lines(" | "),
     "comments among the rows": "a,b,c\n# in m, s, kg\n" + lines().replace("3.0", "# 9,9,9\n3.0"),
     "comments and spaces": "# a b c\n# as of May 2020\n" + lines(" ") + "# 9 9 9\n",
+    "plot numbers": "plot,a,b,c\n" + lines(before=[101, 102, 103, 201, 202]),
     "subtotal": PLACES.replace("Lot", "Subtotal,1.75,2.8,9.5\nLot") + "Total,8,7.08,24.25\n",
     "moteid": "moteid,a,b,c\n" + lines(before="12345"),
 }
@@ -63,6 +64,7 @@ AS_BEFORE = {
     "ids as numpy saves them": "id,a,b,c\n" + lines(before=[f"{i:e}" for i in range(5)]),
     "repeated ids": "PlotID,a,b,c\n" + lines(before="11227"),
     "a name that starts an image file": "BMI,MZ,c\n" + lines(),
+    "a terminal's colours": PLACES.replace("Lot", "\x1b[31mLot\x1b[0m"),
     "the end mark of DOS": "a,b,c\n" + lines() + "\x1a",
 }
 
@@ -86,6 +88,7 @@ def test_whole_measurements_under_a_name_like_an_identifiers(eluder):
         ("Versuch", [101, 102, 103, 105, 106]),
         ("moteid", [4, 9, 17, 30, 41]),
         ("site", "11223"),
+        ("S/N", "12345"),
         ("ID", [1.1, 1.2, 2.1, 2.2, 2.3]),
     ],
 )
@@ -97,8 +100,15 @@ def test_a_doubtful_column_is_named_with_flags_that_work(eluder, name, values):
     assert design(eluder, None, f"--columns {used}")["columns"] == [name, "a", "b", "c"]
 
 
-def test_an_axis_may_count(eluder):
-    assert design(eluder, "x,a,b,c\n" + lines(before="01234"))["columns"] == list("xabc")
+@pytest.mark.parametrize(
+    "name", ["x", "X coord", "easting", "distance_m", "Depth (cm)", "offset [m]", "week", "acid"]
+)
+def test_an_axis_may_count(eluder, name):
+    assert design(eluder, f"{name},a,b,c\n" + lines(before="01234"))["columns"] == [name, *"abc"]
+
+
+def test_a_grid_of_rows_and_columns(eluder):
+    assert design(eluder, "row,col\n1,1\n1,2\n2,1\n2,2\n3,1\n")["columns"] == ["row", "col"]
 
 
 @pytest.mark.parametrize(

@@ -216,8 +216,9 @@ def _choose_columns(
         columns = sorted(columns + categorical)
     columns += [column for column in categorical if column not in columns]
     if not columns:
+        why = ", ".join(ignored[:10]) or "each has another job"
         raise ValueError(
-            f"{table.source} has no column of numbers to use: {', '.join(ignored[:10])}. "
+            f"{table.source} has no column of numbers to use: {why}. "
             "Name columns of labels with --categorical, or check --delimiter and --columns."
         )
     return columns, categorical, ignored

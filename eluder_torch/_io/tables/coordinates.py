@@ -9,12 +9,17 @@ from .table import Table
 
 _IDENTIFIER = re.compile(r"(.*[ _.-])?(id|idx|uuid|fid|objectid)|#|unnamed: ?\d+")
 _COUNTER = re.compile(
-    r"(column 1|row|run|site|station|sample|point|pick|number|name)s?"
+    r"(column 1|row|run|site|station|plot|trial|sample|point|pick|number|name)s?"
     r"|index|nr\.?|no\.|.*[ _.-]n[or]\.?"
 )
 # These name measurements as often: acid, melt index, nitric oxide, nitrogen, current.
 _EITHER = re.compile(r".*(id|index)|no|n|i")
-_AXIS = re.compile(r"[xyzt]\d*|time|year|day|depth|east|north|lat(itude)?|lon(gitude)?")
+# Quantities that may well go up in ones: by their first word, or by a unit at the end.
+_AXIS = re.compile(
+    r"([xyzt]\d*|time|year|yr|month|week|day|hour|minute|age|depth|height|elevation|altitude"
+    r"|dist(ance)?|position|(east|north)(ing)?|lat(itude)?|lon(gitude)?|temp(erature)?|dose|ph)"
+    r"([ _.(\[].*)?|.*[ _(\[]([kcm]?[mg]|ml|ft|s|min|h|°[cf]|%)[)\]]?|(.* )?(acid|lipid)"
+)
 
 
 def choose_coordinates(table: Table, free: list[int]) -> tuple[list[int], list[str]]:
@@ -79,10 +84,12 @@ def _is_identifier(table: Table, column: int, first: bool, alone: bool) -> bool 
     counts = distinct and len(values) > 2 and bool((gaps == 1).mean() >= 2 / 3)
     doubt = f"holds {', '.join(present[:3])}, ..., which could be row numbers or a coordinate"
     if _COUNTER.fullmatch(name):
-        return distinct or doubt
+        return distinct or (name != "row" and doubt)  # a grid's rows repeat
+    if _AXIS.fullmatch(name):
+        return False
     if _EITHER.fullmatch(name):
         return counts or (distinct and first and doubt)
     numbered = counts and rising and values[0] <= 1
     if not table.has_header:
         return numbered and column == 0 and doubt
-    return (numbered or (counts and first)) and not _AXIS.fullmatch(name) and doubt
+    return (numbered or (counts and first)) and doubt

@@ -28,6 +28,9 @@ _DELIMITERS = ("\t", ";", "|", " ", ",")  # the comma is last, since it may be a
 # to choose from, Western names such as "año" are taken for Cyrillic or Japanese.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _CODE_PAGE = "cp1252"
+# Text holds these too, but chardet takes them for signs of binary data: the mark with which DOS
+# programs end a file, the escape of a terminal's colours, and ASCII's four separators.
+_TEXT_CONTROLS = bytes.maketrans(b"\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 6)
 _ACCENTED = re.compile(r"\w{0,20}[^\0-\x7f]\w{0,20}")
 
 
@@ -78,7 +81,7 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
     codec = (
         encoding
         or chardet.detect(
-            data.rstrip(b"\x1a"),  # the mark with which DOS programs end a file
+            data.translate(_TEXT_CONTROLS),
             max_bytes=MOST_TEXT_BYTES,
             include_encodings=(*_UNICODE, _CODE_PAGE),
             compat_names=False,

@@ -15,6 +15,7 @@ from .inputs.design_request import Request
 from .inputs.model import degree_columns
 
 _MOST_DOTS = 20_000
+_MOST_PAIRED = 5  # columns
 
 
 def draw_gain(
@@ -40,7 +41,7 @@ def draw_gain(
         axes.set(xlabel="number of points, T", ylabel=unit, xlim=(0, None), ylim=(0, None))
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right")
+        axes.legend(loc="best")
 
 
 def draw_brackets(path: Path, results: list[EluderDimension], name: str) -> None:
@@ -71,16 +72,24 @@ def draw_brackets(path: Path, results: list[EluderDimension], name: str) -> None
 
 
 def draw_points(path: Path, request: Request, design: Design, refined: Design | None) -> None:
-    """A map in two dimensions, every pair of up to five, and principal components beyond."""
+    """A map in two dimensions, and every pair of up to five.
+
+    Beyond, factors get `_draw_runs`, and a table the principal components of its columns, each
+    divided by its range.
+    """
     source = request.source
     names, cloud = [printable(name) for name in source.names], source.points
     for column in source.log:
         names[column] = f"log10 {names[column]}"
+    title = f"{len(design.points)} points chosen on {Path(source.name).name}"
     basis = None
-    if len(names) > 5:
-        centre = source.scaled(cloud).mean(0)
-        centred = source.scaled(cloud[:_MOST_DOTS]) - centre
-        basis = np.linalg.svd(centred.numpy(), full_matrices=False)[2][:2].T
+    if len(names) > _MOST_PAIRED:
+        if source.box is not None:
+            _draw_runs(path, title, names, source.scaled(design.points), source.scaled(cloud))
+            return
+        centre, ranges = cloud.mean(0), _ranges(cloud.numpy())
+        centred = (cloud[:_MOST_DOTS] - centre).numpy() / ranges
+        basis = (np.linalg.svd(centred, full_matrices=False)[2][:2] / ranges).T
         names = [f"principal component {i + 1}" for i in range(basis.shape[1])]
 
     latitudes, longitudes = degree_columns(source)
@@ -115,7 +124,6 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
     across = min(len(pairs), 3 if len(pairs) < 10 else 4)
     down = math.ceil(len(pairs) / across)
     size = (7.5, 6.5) if len(pairs) == 1 else (3.4 * across, 3.1 * down + 0.8)
-    title = f"{len(design.points)} points chosen on {Path(source.name).name}"
     with drawing(path, title, *size) as figure:
         for number, pair in enumerate(pairs, 1):
             axes = figure.add_subplot(down, across, number)
@@ -134,6 +142,29 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
                 axes.set_aspect("equal")
         figure.legend(
             *axes.get_legend_handles_labels(), loc="outside lower center", ncols=5, columnspacing=1
+        )
+
+
+def _ranges(points: Any) -> Any:
+    ranges = np.ptp(points, axis=0)
+    return np.where(ranges > 0, ranges, 1.0)
+
+
+def _draw_runs(path: Path, title: str, names: list[str], runs: Tensor, region: Tensor) -> None:
+    """A row for each run and a column for each factor, since runs coincide in any projection."""
+    every = np.concatenate([runs.numpy(), region.numpy()])
+    settings = (runs.numpy() - every.min(0)) / _ranges(every)
+    with drawing(path, title, max(7.5, 0.25 * len(names)), 6.5) as figure:
+        axes = figure.subplots()
+        extent = -0.5, len(names) - 0.5, max(len(runs), 1) + 0.5, 0.5
+        image = axes.imshow(
+            settings, "viridis", vmin=0, vmax=1, aspect="auto", interpolation="none", extent=extent
+        )
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+        axes.set_ylabel("pick")
+        axes.yaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+        figure.colorbar(
+            image, ax=axes, label="from the lowest value, or first category, to the last"
         )
 
 

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel, describe
 
+ENDLESS = 1e30  # a lengthscale that makes a kernel a constant
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class KernelAndNoise:
@@ -58,6 +60,8 @@ def one_line(kernel: Kernel) -> str:
             return "{" + ", ".join(f"{key}: {show(item)}" for key, item in value.items()) + "}"
         if "matrix" in value:
             return f"{value['type']}({len(value['matrix']):,} sites)"
+        if value.get("lengthscale") == ENDLESS:
+            return show(value["outputscale"])
         if "kernels" in value:
             sign = " + " if value["type"] == "Sum" else " * "
             return sign.join(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.axes import Axes
 from pytest import approx
 
 from eluder_torch._cli.inputs.source import load_source
@@ -41,6 +42,10 @@ def test_the_least_variance_over_all_rows_within_quotas(eluder):
     assert found["mean_variance"] == approx(mean_variance(gram, [0, *best], 0.1))
     assert "the variance is averaged over all 10 rows" in found["notes"]
     assert found["how_good"].startswith("no design within the same limits is better")
+    assert "old: 1" in (
+        summary := eluder.text("design t.csv --size 4 --quota-column plate --quota 1")
+    )
+    assert "B: 1, C: 1" in summary
 
 
 @pytest.mark.parametrize("criterion", ["gain", "variance"])
@@ -61,6 +66,27 @@ def test_the_sentence_is_true_of_a_search_cut_short(eluder, criterion):
     claimed = found["d_efficiency" if criterion == "gain" else "i_efficiency"]
     assert claimed <= truth + 1e-4
     assert f"more than {math.ceil(1000 * (1 - claimed)) / 10:g}% below" in found["how_good"]
+
+
+@pytest.mark.parametrize("noise", [0.1, 100])
+def test_the_prior_does_not_raise_a_d_efficiency(eluder, noise):
+    x = np.linspace(-1, 1, 5)
+    save(["x"], x[:, None])
+    line = "design t.csv --size 3 --model quadratic --outputscale 0.01"
+    found = eluder.json(f"{line} --noise {0.01 * noise}")
+    assert ("d_efficiency" in found) == (noise < 1)
+    moments = np.vander(x[found["indices"]], 3).T @ np.vander(x[found["indices"]], 3) / noise
+    share = (np.linalg.det(moments) / np.linalg.det(np.eye(3) + moments)) ** (1 / 3)
+    assert found.get("d_efficiency", share) == approx(share)
+
+
+def test_every_run_of_many_factors_is_drawn(eluder, monkeypatch):
+    drawn, imshow = [], Axes.imshow
+    monkeypatch.setattr(Axes, "imshow", lambda *a, **k: drawn.append(a[1]) or imshow(*a, **k))
+    factors = "".join(f"  f{i}: {{levels: [0, {10**i}]}}\n" for i in range(6))
+    Path("f.yaml").write_text(f"factors:\n{factors}")
+    found = eluder.json("design f.yaml --size 2 --out o")
+    assert drawn[0] == approx(np.array(found["points"]) / 10 ** np.arange(6))
 
 
 def test_the_i_optimal_quadratic_design_in_the_users_units(eluder):
@@ -96,6 +122,8 @@ def test_a_table_of_categories_alone(eluder, flag, scale):
     save(["base", "solvent"], rows, delimiter=";")
     assert "--categorical" in eluder.error("design t.csv --size 3")
     found = eluder.json(f"design t.csv --size 3 --noise 0.1 --categorical base,solvent {flag}")
+    summary = eluder.text(f"design t.csv --size 1 --categorical base,solvent {flag}")
+    assert ("4 * Categorical" in summary, "RBF" in summary) == (scale == 4, False)
     gram = scale * 0.5 ** (rows[:, None] != rows).sum(-1)
     assert (found["gain"], found["rows_used"]) == (approx(oracles.best_gain(gram, 0.1, 3)), 6)
 

@@ -142,14 +142,17 @@ def _describe_design(report: Report, design: Design, request: Request, options: 
         chosen += f"; --size {options.size} did not fit the limits, or fewer points gave more"
     report.add("Design", chosen)
     sentence, figures = judge(design, request, options.criterion)
-    aimed = " about the targets" * (report.data["criterion"] == "target_gain")
+    aims = {"target_gain": " about the targets", "variance_gain": ", at the targets"}
+    aimed = aims.get(report.data["criterion"], "")
     reached = _value_in_words(design, figures, request.shared["noise"])
     report.add("  gain", f"{reached}{aimed} ({status})")
     report.add("  how good", sentence)
     report.data.update(figures, how_good=sentence)
-    if options.quota and design.indices is not None:
-        picked = Counter(request.limits["quotas"][0][index] for index in design.indices.tolist())
-        listed = ", ".join(f"{label}: {count}" for label, count in sorted(picked.items()))
+    if options.quota and design.indices is not None and (table := request.source.table):
+        keys = request.limits["quotas"][0]
+        typed = dict(zip(keys, table.labels(table.find(options.quota_column)), strict=True))
+        picked = Counter(keys[index] for index in design.indices.tolist())
+        listed = ", ".join(f"{typed[key]}: {count}" for key, count in sorted(picked.items()))
         report.add(f"  by {options.quota_column}", listed)
 
 

@@ -17,7 +17,7 @@ from ..._covariance.sites import EARTH_RADIUS
 from ..._io.tables.cells import key_of
 from ..._io.tables.files import read_text
 from ..._io.tables.table import Table
-from ...kernels._result import one_line
+from ...kernels._result import ENDLESS, one_line
 from ...kernels._typed import stationary_kernel
 from ..options import KERNELS, as_flag
 from ..output import Report
@@ -134,7 +134,7 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
         if outputscale == 1 and not options.fit:
             return kernels.KernelAndNoise(kernels.Product(factors), None, origin)
         # A constant, for the variance that a categorical kernel does not have.
-        kernel = kernels.RBF(1e30, outputscale=outputscale)
+        kernel = kernels.RBF(ENDLESS, outputscale=outputscale)
         kernel.base_kernel.requires_grad_(False)
     elif options.kernel == "linear":
         if lengthscale:

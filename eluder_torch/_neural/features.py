@@ -166,7 +166,8 @@ def extract_features(
             a mean squared norm of 1; "centered" subtracts their mean before that.
         forward: How to run a batch, as a function of (model, batch), which gets the batch in the
             loader's own classes. By default a tensor or a list of strings is passed as it is, a
-            tuple gives its first item, and a dict gives keyword arguments.
+            tuple gives its first item, and a dict gives keyword arguments, less any "label" or
+            "labels" that the model does not take.
         batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
         seed: Seeds the sketch, and whatever the network and the loader draw.
 

@@ -68,7 +68,8 @@ class Precomputed(FormKernel):
     Args:
         matrix: A covariance between N sites, shape (N, N), such as `torch.cov` of past data. It is
             copied. It must be symmetric and positive semi-definite up to rounding, which is then
-            taken out: eigenvalues just below 0 become 0.
+            taken out: eigenvalues just below 0 become 0. As correlations, rounding is up to 1e-6,
+            or for float32 N·2⁻²³ if that is more.
         active_dims: The one column that holds row numbers, if there are others.
 
     Examples:

@@ -41,6 +41,10 @@ class EluderMonitor(Callback):
     /information_gain and /effective_dimension. The run is left bit for bit as it would have been.
     Non-finite features give a warning, and no measurement. A saturated bracket warns once.
 
+    Without a probe, `validate` and `test` measure their own latest rows. With one, the last record
+    is of the weights that training leaves, averaged or not, and whatever `forward` logs or adds to
+    a torchmetrics metric on the probe is dropped.
+
     Args:
         layer: A layer's name or `Gradients`, or a list of them.
         probe: The inputs: a tensor (n, …) or whatever else `measure_features` takes. A loader is
@@ -48,7 +52,8 @@ class EluderMonitor(Callback):
             latest rows that training sent through the layer, with their dropout and older weights.
         epsilon: The scale below which two linear functions of the features count as agreeing.
             None takes `radius` times the rows' root mean square norm at the first measurement,
-            raised until the bracket is well short of the rows, holds it, and logs it as /epsilon.
+            raised towards an upper end of three quarters of the rows if any ε gets there, holds it,
+            and logs it as /epsilon.
         radius: The largest norm of such a function's weights.
         every_n_steps: The steps between measurements, counted by `trainer.global_step`.
         name: What to call the layer in the keys, or one name for each. By default, its own.
@@ -63,7 +68,8 @@ class EluderMonitor(Callback):
         forward: How to run a batch of the probe, as a function of (model, batch).
         batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
         gather: Whether to join the rows of all the processes of a distributed run, or use those
-            of the first. By default they are joined, unless the probes are identical.
+            of the first. By default they are joined, unless the probes are identical, and without
+            a `DistributedSampler`'s repeats.
         restarts: How many more sequences to grow, each of which may raise the lower end a little.
         seed: Seeds the search, the sketch, and whatever the network and the loader draw.
         time_limit: Seconds for each layer's bracket, after which a looser one is logged.

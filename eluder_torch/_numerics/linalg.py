@@ -94,7 +94,7 @@ def inverse_from_cholesky(lower: Tensor) -> Tensor:
         return root.mT @ root
     if size <= 64:
         return torch.cholesky_inverse(lower).mT
-    step = _step(size)
+    step = 16 if size <= _BLOCK else _step(size)  # in a batch, products outrun triangular solves
     # Padded, since rows that are a power of two apart evict each other from the cache.
     inverse = empty((*lower.shape[:-1], size + 8), lower.device)[..., :size]
     for start in reversed(range(0, size, step)):

@@ -94,14 +94,14 @@ class Terms:
         farthest = torch.maximum(self._coded(lower).abs(), self._coded(upper).abs())
         # Every level's contrasts have the same norm as that many ones.
         padding = 1, sum(len(levels) - 1 for levels in self.categories.values())
-        slip = torch.nn.functional.pad(
+        shift = torch.nn.functional.pad(
             (rounding / unit + 8 * ROUNDOFF * farthest)[numeric], padding
         )
-        reach = torch.nn.functional.pad(farthest[numeric], padding, value=1.0) + slip
+        reach = torch.nn.functional.pad(farthest[numeric], padding, value=1.0) + shift
         first, second = self._pairs(numeric).to(lower.device)
         most = (reach[first] * reach[second]).square().sum().item()
         most *= 1 + (len(first) + 16) * ROUNDOFF
-        drift = (slip[first] * reach[second] + reach[first] * slip[second]).norm().item()
+        drift = (shift[first] * reach[second] + reach[first] * shift[second]).norm().item()
         used = torch.ones_like(lower, dtype=torch.bool)
         categorical = used.clone()
         categorical[numeric] = False

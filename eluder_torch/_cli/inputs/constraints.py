@@ -71,13 +71,13 @@ def _read(rule: str, names: dict[str, int], where: str) -> list[tuple[_Expressio
     for formula, shown in itertools.islice(splitter.splits(), _MOST_READINGS):
         with contextlib.suppress(ValueError):
             readings[shown] = _comparisons(formula, aliases, where)
-    doubt = f"{where} is ambiguous: it can mean {' or '.join(list(readings)[:3])}."
+    question = f"{where} is ambiguous: it can mean {' or '.join(list(readings)[:3])}."
     try:
         # A rule that is a formula in plain names has always meant that formula.
         plain = _comparisons(rule, names, where)
     except ValueError:
         if len(readings) > 1:
-            raise ValueError(f"{doubt} Rename a factor.") from None
+            raise ValueError(f"{question} Rename a factor.") from None
         if readings:
             return next(iter(readings.values()))
         if not splitter.unread or all(
@@ -89,7 +89,7 @@ def _read(rule: str, names: dict[str, int], where: str) -> list[tuple[_Expressio
             f"and the numeric factors: {', '.join(names)}."
         ) from None
     if len(readings) > 1:
-        warn(f"{doubt} It is read as arithmetic on one-word names. To be sure, rename a factor.")
+        warn(f"{question} It is read as arithmetic on one-word names. To be sure, rename a factor.")
     return plain
 
 

@@ -37,7 +37,7 @@ def choose_coordinates(table: Table, free: list[int]) -> tuple[list[int], list[s
             doubts[column] = verdict or "is hidden"
     chosen = [column for column in numeric if reasons[column] is None]
     if doubts:
-        said = "; ".join(f"column {table.names[c]!r} {doubt}" for c, doubt in doubts.items())
+        said = "; ".join(f"column {table.names[c]!r} {question}" for c, question in doubts.items())
         sure = [column for column in chosen if column not in doubts]
         without = f", or --columns {_listed(table, sure)} to leave it out" if sure else ""
         raise ValueError(
@@ -67,7 +67,7 @@ def _why_no_numbers(table: Table, column: int) -> str | None:
 
 
 def _is_identifier(table: Table, column: int, first: bool, alone: bool) -> bool | str:
-    """True or False if that is settled, and else the doubt in words."""
+    """True or False if that is settled, and else the question in words."""
     name = key_of(table.names[column]) if table.has_header else ""
     labels = table.labels(column, 5000)
     present = [label for label in labels if not is_missing(label)]
@@ -82,14 +82,14 @@ def _is_identifier(table: Table, column: int, first: bool, alone: bool) -> bool 
     gaps, rising = np.diff(np.sort(values)), bool((np.diff(values) > 0).all())
     distinct = bool(gaps.all())
     counts = distinct and len(values) > 2 and bool((gaps == 1).mean() >= 2 / 3)
-    doubt = f"holds {', '.join(present[:3])}, ..., which could be row numbers or a coordinate"
+    question = f"holds {', '.join(present[:3])}, ..., which could be row numbers or a coordinate"
     if _COUNTER.fullmatch(name):
-        return distinct or (name != "row" and doubt)  # a grid's rows repeat
+        return distinct or (name != "row" and question)  # a grid's rows repeat
     if _AXIS.fullmatch(name):
         return False
     if _EITHER.fullmatch(name):
-        return counts or (distinct and first and doubt)
+        return counts or (distinct and first and question)
     numbered = counts and rising and values[0] <= 1
     if not table.has_header:
-        return numbered and column == 0 and doubt
-    return (numbered or (counts and first)) and doubt
+        return numbered and column == 0 and question
+    return (numbered or (counts and first)) and question

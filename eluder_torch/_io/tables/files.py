@@ -102,12 +102,12 @@ def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
         ) from None
     if encoding or codec in _UNICODE or not (word := _ACCENTED.search(text)):
         return text, []
-    doubt = (
+    caution = (
         f"{path.name} is not Unicode, and was read as Windows-1252, which gives {word[0]!r}. "
         "If that is wrong, name its --encoding, such as cp1250 or cp1251"
     )
-    warn(doubt + ".")
-    return text, [doubt]
+    warn(caution + ".")
+    return text, [caution]
 
 
 def _split(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[Cell]]]:

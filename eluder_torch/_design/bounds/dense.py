@@ -15,6 +15,7 @@ from ..._numerics.linalg import diagonal, identity, plus_identity, solve_lower
 from ..._posterior.factor import Factor
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries
+from ..._util.seeds import make_generator
 from ..pool import Pool
 from .certificate import Certificate
 from .relaxation import BoundAt, Relaxation
@@ -30,7 +31,6 @@ def dense_certificates(
     plain_pool: Callable[[Tensor], Pool],
     limits: Limits,
     picks: list[int],
-    generator: torch.Generator,
     clock: Clock,
 ) -> Iterator[tuple[Certificate, str]]:
     """`factor` holds the given points. `plain_pool` makes a pool of features at noise 1."""
@@ -54,14 +54,13 @@ def dense_certificates(
     if (found := _linx(matrix, chosen, clock)) is not None:
         yield widened(*found), "linx"
     if 3 * size > count and not clock.expired():
-        yield widened(*_complement(matrix, chosen, plain_pool, generator, clock)), "complement"
+        yield widened(*_complement(matrix, chosen, plain_pool, clock)), "complement"
 
 
 def _complement(
     matrix: Tensor,
     chosen: Tensor,
     plain_pool: Callable[[Tensor], Pool],
-    generator: torch.Generator,
     clock: Clock,
 ) -> tuple[float, Tensor]:
     """The best points to take are the best to leave out under the inverse matrix."""
@@ -69,7 +68,7 @@ def _complement(
     inverse = plain_pool(vectors * (values[-1] / values - 1).clamp_min(0).sqrt())
     left_out = (chosen == 0).nonzero()[:, 0].tolist()
     form = inverse.criterion.sharper_form(inverse.rows, len(left_out))
-    relaxation = Relaxation(inverse, Limits(), left_out, generator, form)
+    relaxation = Relaxation(inverse, Limits(), left_out, make_generator(0), form)
     found = relaxation.solve(BoundAt(len(left_out)), clock, tolerance=2e-4, effort=_EFFORT)
     slopes = values[-1].log() - found.slopes
     return values.log().sum().item() + found.offset - slopes.sum().item(), slopes

@@ -16,6 +16,7 @@ from ..._domain.limits import Limits
 from ..._posterior.make_factor import uses_feature_form
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries, chunks
+from ..._util.seeds import make_generator
 from ..pool import Pool
 from .certificate import Bounds, Certificate, prior_certificate
 from .weighted import Form, Observing, Weighted
@@ -109,6 +110,7 @@ class Relaxation:
         """After `solve`: `best`, or a better one from the criterion's sharper relaxation."""
         size = self.weights.sum().item()
         other = copy.copy(self)
+        other._generator = make_generator(0)  # so that the search's own draws stay as they are
         other._form = self.pool.criterion.sharper_form(self.pool.rows, size)
         if other._form is None or self.tangent is None or clock.expired():
             return best

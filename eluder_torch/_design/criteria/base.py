@@ -114,7 +114,7 @@ class Criterion(ABC):
         return None
 
     def further_certificates(
-        self, pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator, clock: Clock
+        self, pool: Pool, limits: Limits, picks: list[int], clock: Clock
     ) -> Iterator[tuple[Certificate, str]]:
         """Any others, each with its name, for designs like `picks`."""
         return iter(())

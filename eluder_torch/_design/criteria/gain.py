@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..._covariance.forms import Features
@@ -40,13 +39,13 @@ class Gain(KernelCriterion):
         return lambda pool, weights: RankAware(pool, weights, self.factors(pool, 0)[0])
 
     def further_certificates(
-        self, pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator, clock: Clock
+        self, pool: Pool, limits: Limits, picks: list[int], clock: Clock
     ) -> Iterator[tuple[Certificate, str]]:
         def plain_pool(rows: Tensor) -> Pool:
             return Gain(Features(), Observed(rows[:0], rows[:0, 0])).pool(rows, 1.0)
 
         posterior = self.factors(pool.subset(slice(0)), 0)[0]
-        return dense_certificates(pool, posterior, plain_pool, limits, picks, generator, clock)
+        return dense_certificates(pool, posterior, plain_pool, limits, picks, clock)
 
     def set_scorer(self, pool: Pool, size: int) -> SetScorer:
         state, scale = self.state(pool, 0), pool.noise.rsqrt()

@@ -79,9 +79,7 @@ def maximize_on_pool(
         with clock.share(0.6):
             relaxation.offer_to(bounds, clock, proved=enumerated is not None)
             if bounds.final > best.gain * _CLOSE_ENOUGH and best.picks:
-                others = pool.criterion.further_certificates(
-                    pool, limits, best.picks, generator, clock
-                )
+                others = pool.criterion.further_certificates(pool, limits, best.picks, clock)
                 for certificate, source in others:
                     bounds.offer(certificate.bounds(size), source)
         tangent = relaxation.tangent

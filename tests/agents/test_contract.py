@@ -158,7 +158,7 @@ def test_bad_steps_and_states_change_nothing(case):
             agent.observe(*step, False, True)
     broken = {k: v for k, v in started(case, 0)[0].state_dict().items() if k != "generator"}
     for state, message in (
-        ({**before, "format_version": 2}, "Upgrade"),
+        ({**before, "format_version": 99}, "Upgrade"),
         (broken, "does not fit"),
         ([], "state_dict"),
     ):
@@ -167,30 +167,75 @@ def test_bad_steps_and_states_change_nothing(case):
     assert same(agent.state_dict(), before)
 
 
-@cases
-def test_version_1_states_still_load(case):
+def version_1(case):
     stored = torch.load(FIXTURES / "agents-v1.pt", weights_only=True)[case]
     env = CASES[case][0]()
     agent = CASES[case][1](env)
     agent.load_state_dict(stored)
-    assert same(agent.state_dict(), stored)
-    result = et.run(agent, env, episodes=1)
-    assert result.metrics["information_gain"] > 0
-    assert result.metrics["width"] >= 0
-
-
-def after_version_1(case):
-    """The actions of a loaded agent through the rest of its episode, and two more."""
-    env = CASES[case][0]()
-    agent = CASES[case][1](env)
-    agent.load_state_dict(torch.load(FIXTURES / "agents-v1.pt", weights_only=True)[case])
-    return play(agent, env, 12, env.reset(seed=1)[0])[0]
+    return agent, env, stored
 
 
 @cases
-def test_version_1_states_lead_to_the_actions_of_their_release(case):
-    expected = json.loads((FIXTURES / "agents-v1-actions.json").read_text())[case]
-    np.testing.assert_allclose(after_version_1(case), expected, atol=1e-4)
+def test_a_version_1_state_loads_and_goes_on_learning(case):
+    """The recorded actions are only a script: what an agent would choose itself may change."""
+    agent, env, _ = version_1(case)
+    before, space = agent.metrics()["information_gain"], env.action_space
+    observation = env.reset(seed=1)[0]
+    for recorded in json.loads((FIXTURES / "agents-v1-actions.json").read_text())[case]:
+        assert space.contains(agent.act(observation))
+        action = np.array(recorded, space.dtype) if space.shape else recorded[0]
+        following, reward, *ends, _ = env.step(action)
+        agent.observe(observation, action, reward, following, *ends)
+        observation = env.reset()[0] if any(ends) else following
+    assert 0 < before != agent.metrics()["information_gain"] > 0
+
+
+@pytest.mark.parametrize("case", ["psrl-tabular", "psrl-finite", "ucrl-finite", "ucrl-tabular"])
+def test_a_version_1_table_loads_whole(case):
+    agent, _, stored = version_1(case)
+    assert same(agent.state_dict(), stored)
+    last = [1, 1, 0.25, 2, False]
+    agent.observe(*last, True)
+    expected = stored["knowledge"]
+    for state, action, reward, following, _ in [*stored["steps"], last]:
+        expected["outcomes"][state, action, following] += 1
+        for power, key in enumerate(["visits", "reward_sums", "reward_squares"]):
+            expected[key][state, action] += reward**power
+    found = agent.state_dict()["knowledge"]
+    for key in ("outcomes", "visits", "reward_sums", "reward_squares"):
+        torch.testing.assert_close(found[key], expected[key])
+    gain = expected["visits"].log1p().sum().item()
+    assert agent.metrics()["information_gain"] == pytest.approx(gain)
+
+
+def test_a_version_1_table_gives_the_posterior_of_its_counts():
+    agent, _, stored = version_1("psrl-tabular")
+    rng, masses = np.random.default_rng(0), stored["knowledge"]["outcomes"].numpy() + 1 / 4
+    moves = np.mean([agent.model.sample(rng)[0] for _ in range(2000)], 0)
+    assert moves == pytest.approx((masses / masses.sum(-1, keepdims=True))[..., :-1], abs=0.025)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("kovi", "flsvi"))])
+def test_a_version_1_replay_loads_whole(case):
+    agent, _, stored = version_1(case)
+    assert same(agent.state_dict(), stored)
+    if case in ("kovi", "kovi-box"):
+        replay, last = stored["knowledge"]["replay"], stored["steps"][-1][3]
+        agent.observe(last, 0, 0.0, last, False, True)
+        rows = [
+            (step, [*replay["states"][pair // 2].reshape(-1).tolist(), pair % 2])
+            for (step, pair, _), (count, _) in zip(
+                replay["edges"].tolist(), replay["sums"].tolist(), strict=True
+            )
+            for _ in range(int(count))
+        ]
+        rest = enumerate([*stored["steps"], [last, 0]])
+        rows += [(step, [*np.ravel(s[0]).tolist(), s[1]]) for step, s in rest]
+        steps, x = map(np.array, zip(*rows, strict=True))
+        apart = ((x[:, None] - x) ** 2).sum(-1)
+        gram = (apart == 0) * (steps[:, None] == steps) if case == "kovi" else np.exp(-2 * apart)
+        gain = np.linalg.slogdet(np.eye(len(x)) + gram)[1]
+        assert agent.metrics()["information_gain"] == pytest.approx(gain)
 
 
 @pytest.mark.parametrize(

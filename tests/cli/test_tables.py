@@ -212,7 +212,7 @@ def test_the_design_keeps_the_users_columns_and_style(eluder):
         COMMAS.replace("Alder", "=1+1").replace("Dune", "-x\x1b[31m").encode("cp1252")
     )
     assert "\x1b" not in eluder.text(f"design t.csv {ALL} --out o")
-    with open("o/design.csv", encoding="utf-8-sig", newline="") as stream:
+    with open("o/design.csv", encoding="cp1252", newline="") as stream:
         header, *rows = csv.reader(stream, delimiter=";")
     assert header == ["site", "east", "north", "pick", "source_row", "added_gain"]
     assert [row[:3] for row in sorted(rows, key=lambda row: row[4])] == [

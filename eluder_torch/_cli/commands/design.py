@@ -16,7 +16,7 @@ from ..._design.result import Design
 from ..._domain.box import Box
 from ..._gain.layers import VarianceGain
 from ..._io.tables.cells import Cell, key_of
-from ..._io.tables.write import write_table
+from ..._io.tables.write import Style, write_table
 from ..closeness import judge
 from ..figures import draw_gain, draw_points
 from ..inputs.design_request import Request, build_request
@@ -186,9 +186,7 @@ def _add_table(report: Report, name: str, source: Source, design: Design, *, sho
     header = [*names, *(_unused(extra, taken) for extra in extras)]
     rows = [[*row, *added] for row, *added in zip(rows, *extras.values(), strict=True)]
 
-    delimiter = "," if table is None or table.delimiter in (None, " ") else table.delimiter
-    decimal = "." if table is None else table.decimal or "."
-    report.files[name] = lambda path: write_table(path, header, rows, delimiter or ",", decimal)
+    report.files[name] = lambda path: write_table(path, header, rows, Style.of(table))
     if shown and rows:
         own = range(len(names)) if len(names) <= MOST_COLUMNS_SHOWN else range(0)
         kept = [len(names), *own, *range(len(names) + 1, len(header))]

@@ -13,7 +13,7 @@ from ..._io.tables.append import append_rows
 from ..._io.tables.cells import Cell, key_of, text_of
 from ..._io.tables.files import is_same_file
 from ..._io.tables.layout import spans
-from ..._io.tables.write import write_table
+from ..._io.tables.write import Style, write_table
 from ..._util.errors import warn
 from ..campaign import Campaign
 from ..inputs.matching import Identifiers
@@ -242,7 +242,8 @@ def _write(
     if not in_place or runs.table is None:
         delimiter = "\t" if out.suffix.lower() == ".tsv" else delimiter
         out.parent.mkdir(parents=True, exist_ok=True)
-        files = {out.name: lambda path: write_table(path, header, rows, delimiter, decimal)}
+        style = Style(delimiter, decimal)
+        files = {out.name: lambda path: write_table(path, header, rows, style)}
         write_whole(files, out.parent)
         return f"Wrote {out}"
     keys = [None if name in runs.placed.foreign else key_of(name) for name in header]

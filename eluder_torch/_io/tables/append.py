@@ -1,6 +1,5 @@
 """Add rows to the end of a user's own table, or leave it as it is."""
 
-import codecs
 import re
 import shutil
 import warnings
@@ -9,9 +8,9 @@ from pathlib import Path
 
 from ..files import write_whole
 from .cells import Cell, is_stored_number, text_of
-from .files import ReadOptions, find_encoding
+from .files import ReadOptions
 from .table import Table, read_table
-from .write import as_lines, fill_sheet
+from .write import Style, as_lines, fill_sheet
 
 # The parts of a workbook that openpyxl writes back. It drops or redraws charts and pictures.
 _KEPT_PARTS = re.compile(
@@ -29,7 +28,7 @@ def append_rows(
         if table.delimiter is None:
             _extend_workbook(path, copy, table, rows)
         else:
-            _extend_text(path, copy, options, as_lines(rows, table.delimiter, decimal))
+            _extend_text(path, copy, Style(table.delimiter, decimal, table.encoding), rows)
         if not _reads_back(copy, table, options, rows):
             raise _refusal(path, "rows added at its end would not be read as part of its table")
         shutil.copymode(path, copy)
@@ -44,18 +43,14 @@ def _refusal(path: Path, why: str) -> ValueError:
     )
 
 
-def _extend_text(path: Path, copy: Path, options: ReadOptions, lines: str) -> None:
-    data = path.read_bytes()
-    codec = options.encoding or find_encoding(data, path)
-    if codec == "utf-16" and data.startswith(codecs.BOM_UTF16_BE):
-        codec = "utf-16-be"  # or it would be written back in this machine's byte order
-    text = data.decode(codec).rstrip("\x1a")
+def _extend_text(path: Path, copy: Path, style: Style, rows: list[list[Cell]]) -> None:
+    assert style.encoding is not None
+    codec = style.encoding.codec.replace("ascii", "utf-8")
+    text, lines = path.read_bytes().decode(codec).rstrip("\x1a"), as_lines(rows, style)
     ending = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
     text += ending * (not text.endswith(("\r", "\n"))) + lines.replace("\r\n", ending)
     try:
-        copy.write_bytes(
-            text.encode("utf-8-sig" if codec == "ascii" and not text.isascii() else codec)
-        )
+        copy.write_bytes(text.encode(codec))
     except UnicodeEncodeError as error:
         raise _refusal(path, f"its encoding, {codec}, has no {text[error.start]!r}") from None
 

@@ -9,16 +9,16 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-import chardet
 import numpy as np
 
 from ..._util.errors import warn
 from .cells import Cell, Percent, is_stored_number, looks_numeric, text_of
+from .encoding import Encoding, decode
 from .expected import Expected
 
 MOST_TEXT_BYTES = 50 * 10**6
@@ -26,13 +26,6 @@ MOST_WORKBOOK_BYTES = 200 * 10**6  # unzipped
 MOST_ARRAY_BYTES = 2 * 10**9
 _MOST_WORKBOOK_CELLS = 10**7
 _DELIMITERS = ("\t", ";", "|", " ", ",")  # the comma is last, since it may be a decimal mark
-# Only one code page: a short table holds too few letters to tell code pages apart, and with more
-# to choose from, Western names such as "año" are taken for Cyrillic or Japanese.
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_CODE_PAGE = "cp1252"
-# Text holds these too, but chardet takes them for signs of binary data: the mark with which DOS
-# programs end a file, the escape of a terminal's colours, and ASCII's four separators.
-_TEXT_CONTROLS = bytes.maketrans(b"\x1a\x1b\x1c\x1d\x1e\x1f", b" " * 6)
 _ACCENTED = re.compile(r"\w{0,20}[^\0-\x7f]\w{0,20}")
 
 
@@ -62,6 +55,7 @@ class Grid:
     hidden_rows: set[int] = field(default_factory=set)  # by number
     hidden_columns: set[int] = field(default_factory=set)  # by position from 0
     sheet: str | None = None
+    encoding: Encoding | None = None
 
 
 def is_same_file(path: Path, other: Path | str | None) -> bool:
@@ -81,44 +75,18 @@ def _unzipped_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def find_encoding(data: bytes, path: Path) -> str:
-    codec = chardet.detect(
-        data.translate(_TEXT_CONTROLS),
-        max_bytes=MOST_TEXT_BYTES,
-        include_encodings=(*_UNICODE, _CODE_PAGE),
-        compat_names=False,
-    )["encoding"]
-    if codec is None:
-        raise ValueError(
-            f"{path} is not a text table. Save it as CSV, TSV, .xlsx, .npy or .npz, or, if it is "
-            "text, name its --encoding."
-        )
-    return codec
-
-
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, list[str]]:
-    """The file's text, and a note if its encoding had to be guessed."""
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, Encoding]:
     _require_size(path, path.stat().st_size, MOST_TEXT_BYTES, "Save it as .npy, or use fewer rows.")
     with path.open("rb") as stream:
         data = stream.read(MOST_TEXT_BYTES + 1)  # a pipe has no size to check
     _require_size(path, len(data), MOST_TEXT_BYTES, "Save it as .npy, or use fewer rows.")
-    codec = encoding or find_encoding(data, path)
-    try:
-        text = data.decode(codec).lstrip("\ufeff").rstrip("\x1a")
-    except LookupError:
-        raise ValueError(f"--encoding {encoding} is unknown. Try utf-8 or cp1252.") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not {codec} text at byte {error.start}. Name its --encoding."
-        ) from None
-    if encoding or codec in _UNICODE or not (word := _ACCENTED.search(text)):
-        return text, []
-    caution = (
-        f"{path.name} is not Unicode, and was read as Windows-1252, which gives {word[0]!r}. "
-        "If that is wrong, name its --encoding, such as cp1250 or cp1251"
-    )
-    warn(caution + ".")
-    return text, [caution]
+    text, found = decode(data, path, encoding)
+    if found.assumed and (word := _ACCENTED.search(text)):
+        warn(
+            f"{path.name} is not Unicode, and was read as Windows-1252, which gives {word[0]!r}. "
+            "If that is wrong, name its --encoding, such as cp1250 or cp1251."
+        )
+    return text, found
 
 
 def _split(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[Cell]]]:
@@ -191,15 +159,26 @@ def _gslib(text: str) -> Grid | None:
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Grid:
-    text, notes = read_text(path, options.encoding)
+    text, encoding = read_text(path, options.encoding)
+    grid = _text_grid(text, path, options)
+    if not text.isascii():
+        typed = dict.fromkeys(cell.strip(" ") for _, cells in grid.rows for cell in cells)
+        plain = {text_of(cell): cell for cell in typed if not cell.isascii()}
+        encoding = replace(encoding, as_typed={k: v for k, v in plain.items() if k not in typed})
+    if encoding.assumed:
+        grid.notes.append(f"read {path.name} as Windows-1252")
+    grid.encoding = encoding
+    return grid
+
+
+def _text_grid(text: str, path: Path, options: ReadOptions) -> Grid:
     delimiter = options.delimiter
     if options.header is None and delimiter in (None, " ") and (grid := _gslib(text)):
-        grid.notes += notes
         return grid
     if hint := re.match(r'"?sep=(.)"?[ ]*(?=[\r\n])', text):  # Excel's own way to say it
         text, delimiter = text[hint.end() :], delimiter or hint[1]
     delimiter = delimiter or _naming_most(text, path, options.expected) or _sniff(text, path)
-    return Grid(list(_split(text, delimiter, path, strict=True)), delimiter, notes)
+    return Grid(list(_split(text, delimiter, path, strict=True)), delimiter)
 
 
 def _choose(

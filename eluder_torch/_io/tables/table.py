@@ -21,6 +21,7 @@ from .cells import (
     parse_number,
     text_of,
 )
+from .encoding import Encoding
 from .files import Grid, ReadOptions, read_array, read_delimited, read_workbook
 from .layout import find_layout, spans
 
@@ -50,6 +51,7 @@ class Table:
     hidden_columns: set[int] = field(default_factory=set)
     skipped: list[int] = field(default_factory=list)  # the numbers of data rows left out
     sheet: str | None = None
+    encoding: Encoding | None = None  # of a text file
 
     def __len__(self) -> int:
         return len(self.row_numbers)
@@ -212,6 +214,7 @@ def _table_of_grid(source: str, grid: Grid, options: ReadOptions) -> Table:
     named = _names(names, len(columns))
     table = Table(source, named, columns, numbers, grid.delimiter, decimal, bool(names))
     table.notes, table.hidden_columns, table.sheet = notes, grid.hidden_columns, grid.sheet
+    table.encoding = grid.encoding
     hidden = [number for number in numbers if number in grid.hidden_rows]
     if hidden and options.hidden_rows is None:
         raise ValueError(

@@ -3,30 +3,51 @@
 import csv
 import io
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .cells import FORMULA_STARTS, Cell, is_stored_number, looks_numeric
+from .cells import FORMULA_STARTS, Cell, is_stored_number, parse_number, text_of
+from .encoding import Encoding
+from .table import Table
 
 
-def write_table(
-    path: Path, names: list[str], rows: list[list[Cell]], delimiter: str, decimal: str
-) -> None:
+@dataclass(frozen=True)
+class Style:
+    """How a text table is written. With no `encoding`, it is UTF-8."""
+
+    delimiter: str = ","
+    decimal: str = "."
+    encoding: Encoding | None = None
+
+    @classmethod
+    def of(cls, table: Table | None) -> "Style":
+        """The style in which `table` was read."""
+        if table is None:
+            return cls()
+        delimiter = (table.delimiter or " ").strip(" ") or ","
+        return cls(delimiter, table.decimal or ".", table.encoding)
+
+
+def write_table(path: Path, names: list[str], rows: list[list[Cell]], style: Style) -> None:
     """A path that ends in .xlsx gets a workbook, and any other delimited text."""
     if path.suffix.lower() == ".xlsx":
         _write_workbook(path, [list(names), *rows])
         return
-    text = as_lines([list(names), *rows], delimiter, decimal)
-    # Excel needs the byte-order mark to see UTF-8; other readers are happier without it.
-    path.write_bytes(text.encode("utf-8" if text.isascii() else "utf-8-sig"))
+    text, encoding = as_lines([list(names), *rows], style), style.encoding
+    if encoding is None or encoding.codec == "ascii":
+        # Excel needs the byte-order mark to see UTF-8; other readers are happier without it.
+        encoding = Encoding("utf-8", "\ufeff" * (not text.isascii()))
+    path.write_bytes((encoding.mark + text).encode(encoding.codec))
 
 
-def as_lines(rows: list[list[Cell]], delimiter: str, decimal: str) -> str:
-    stream = io.StringIO()
-    csv.writer(stream, delimiter=delimiter).writerows(
-        [_as_text(_plain(cell), decimal) for cell in row] for row in rows
+def as_lines(rows: list[list[Cell]], style: Style) -> str:
+    stream, typed = io.StringIO(), style.encoding.as_typed if style.encoding else {}
+    csv.writer(stream, delimiter=style.delimiter).writerows(
+        [_as_text(typed.get(cell, cell), style.decimal) for cell in map(_plain, row)]
+        for row in rows
     )
     return stream.getvalue()
 
@@ -43,7 +64,8 @@ def _as_text(cell: Cell, decimal: str) -> str:
             text += "0"  # 1,234 alone could be read as thousands
         return text.replace(".", decimal)
     text = "" if cell is None else str(cell)
-    dangerous = text.lstrip(" ").startswith(FORMULA_STARTS) and not looks_numeric(text)
+    is_number = any(parse_number(text_of(text), mark) is not None for mark in ".,")
+    dangerous = text.lstrip(" ").startswith(FORMULA_STARTS) and not is_number
     return "'" + text.lstrip(" ") if dangerous else text
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .._domain.box import Box
+from .._domain.box import Box, region_of
 from .._domain.limits import Limits
 from .._domain.listing import finite_points
 from .._domain.quotas import Quotas
@@ -95,7 +95,8 @@ def optimal_design(
     restarts = None if restarts is None else as_count(restarts, "restarts")
     if certify is not None:
         require_flag(certify, "certify")
-    box, candidates = (domain._tightened(), None) if isinstance(domain, Box) else (None, domain)
+    box = region_of(domain).tightened() if isinstance(domain, Box) else None
+    candidates = None if isinstance(domain, Box) else domain
     if box is not None:
         _refuse_on_a_box(
             forbidden=forbidden,
@@ -107,16 +108,16 @@ def optimal_design(
         require_flag(replace, "replace")
         size, like = as_count(size, "size"), box.lower[None]
         spacing = check_limits(like, False, min_spacing, None, None, None).spacing
-        limits = Limits(not spacing and (replace or bool(box._free.any())), spacing)
+        limits = Limits(not spacing and (replace or bool(box.continuous.any())), spacing)
         # Rounding to float32 could break the spacing.
-        dtype = like.dtype if spacing else box._dtype
+        dtype = like.dtype if spacing else box.dtype
         setting = Setting(like, True, dtype, size, limits, given, given_noise)
         checked, noise = as_criterion(criterion, setting)
         require_room(checked, size, like)
         if start is not None:
             typed = as_points(start, "start", batched=False).detach()
             start = as_points_like(typed, "start", like, "the box", batched=False)
-            start = box._unrounded(start.to(typed.dtype))
+            start = box.unrounded(start.to(typed.dtype))
             check_start(start, box, size, checked.given.points, limits)
         if (candidates := finite_points(box)) is None:
             search = BoxSearch(box, checked, noise, size, limits, generator, clock)

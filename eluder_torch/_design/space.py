@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_scalar_covariance
-from .._domain.box import Box
+from .._domain.box import Box, region_of
 from .._domain.limits import Limits
 from .._domain.listing import finite_points
+from .._domain.region import Region
 from .._domain.sampling import Sampler
 from .._util.checks import TensorLike, as_noise, as_number, as_points, result_dtype
 from .bounds.box_bound import BoxRelaxation
@@ -26,7 +27,7 @@ class Space:
 
     criterion: Criterion
     pool: Pool
-    box: Box | None
+    box: Region | None
     dtype: torch.dtype
 
     def relaxation(
@@ -43,10 +44,10 @@ def check_space(
 ) -> Space:
     box, points = None, None
     if isinstance(domain, Box):
-        domain = domain._tightened()
-        noise, dtype = as_number(noise, "noise (on a Box)"), domain._dtype
-        if (points := finite_points(domain)) is None:
-            box, points = domain, Sampler(domain, generator).draw(_BOX_SAMPLE).to(dtype)
+        region = region_of(domain).tightened()
+        noise, dtype = as_number(noise, "noise (on a Box)"), region.dtype
+        if (points := finite_points(region)) is None:
+            box, points = region, Sampler(region, generator).draw(_BOX_SAMPLE).to(dtype)
     else:
         points = as_points(domain, "domain", batched=False).detach()
         dtype = result_dtype(points)

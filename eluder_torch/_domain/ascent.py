@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._util.clock import Clock
 from .._util.modes import one_scipy_thread
-from .box import Box
 from .limits import Limits
 from .moves import in_use, repaired, rounded
+from .region import Region
 from .tracker import well_spaced
 
 Array = NDArray[np.float64]
@@ -34,16 +34,16 @@ class _Coordinates:
     Under `at_most` only k entries of a point move: those in use, then those of highest `priority`.
     """
 
-    def __init__(self, box: Box, points: Tensor, priority: Tensor | None = None) -> None:
+    def __init__(self, box: Region, points: Tensor, priority: Tensor | None = None) -> None:
         self.box, self.points = box, points
-        self.free: Tensor | slice = slice(None) if box._free.all() else box._free
-        self._mask = in_use(box, points, priority) & box._free
+        self.free: Tensor | slice = slice(None) if box.continuous.all() else box.continuous
+        self._mask = in_use(box, points, priority) & box.continuous
         self.moving = self._mask[:, self.free]
         self.entries = slice(None) if self.moving.all() else self.flat(self.moving) > 0
-        lower, upper = box._on_scale(box.lower), box._on_scale(box.upper)
+        lower, upper = box.on_scale(box.lower), box.on_scale(box.upper)
         self.span = (upper - lower)[self.free]
         self.start: Array = self.flat(
-            ((box._on_scale(points) - lower) / (upper - lower))[self._mask]
+            ((box.on_scale(points) - lower) / (upper - lower))[self._mask]
         )
 
     @staticmethod
@@ -54,7 +54,7 @@ class _Coordinates:
         box, fractions = self.box, torch.tensor(unit).to(self.points)
         # SLSQP stops a hair inside its bounds, which would show as 7e-16 in a plan.
         fractions = torch.where((fractions - 0.5).abs() > 0.5 - 1e-13, fractions.round(), fractions)
-        inside = box._between(
+        inside = box.between(
             box.lower, box.upper, self.points.masked_scatter(self._mask, fractions)
         )
         return inside.clamp(box.lower, box.upper).where(self._mask, self.points)
@@ -63,7 +63,7 @@ class _Coordinates:
         """How fast each entry moves with its unit coordinate; it broadcasts to (points, free)."""
         if not self.box.log:
             return self.span[None]
-        return self.span * points.detach().where(self.box._mask(self.box.log), 1.0)[:, self.free]
+        return self.span * points.detach().where(self.box.mask(self.box.log), 1.0)[:, self.free]
 
     def gradient(self, value: Tensor, points: Tensor, **options: Any) -> Tensor:
         """Of `value` with respect to the unit coordinates, shape (points, free columns)."""
@@ -167,7 +167,7 @@ def _nonlinear_constraint(space: _Coordinates) -> dict[str, Any]:
     def slopes(unit: Array) -> Tensor:
         with torch.enable_grad():
             points = space.decode(unit).requires_grad_()
-            values = space.box._constraint_values(points)
+            values = space.box.constraint_values(points)
             if not values.requires_grad:
                 raise ValueError(
                     "constraint returned a tensor with no gradient. Write it with torch operations."
@@ -180,7 +180,7 @@ def _nonlinear_constraint(space: _Coordinates) -> dict[str, Any]:
     scale = torch.where(scale > 0, scale, 1.0)
 
     def spare(unit: Array) -> Array:
-        values = space.box._constraint_values(space.decode(unit)) / scale
+        values = space.box.constraint_values(space.decode(unit)) / scale
         return -space.flat(values.nan_to_num(1e6)) - _MARGIN
 
     def jacobian(unit: Array) -> Any:
@@ -218,17 +218,17 @@ def _box_constraints(space: _Coordinates) -> list[dict[str, Any]]:
     return equalities + _linear_constraint(space, "ineq", *box.inequalities) + nonlinear
 
 
-def nearest_feasible(box: Box, point: Tensor) -> Tensor:
+def nearest_feasible(box: Region, point: Tensor) -> Tensor:
     """A feasible point near `point`, shape (1, d); shape (0, d) if none was found."""
     found = point[None]
-    if box._steps:
-        loose = nearest_feasible(box._without_steps(box._steps), point)
+    if box.grids:
+        loose = nearest_feasible(box.without_steps(box.grids), point)
         found = rounded(box, loose, repaired(box, loose)) if len(loose) else found
-    if box._free.any() and not (box._steps and box.contains(found)):
-        space, target = _Coordinates(box, found), box._on_scale(point)
+    if box.continuous.any() and not (box.grids and box.contains(found)):
+        space, target = _Coordinates(box, found), box.on_scale(point)
 
         def distance(points: Tensor) -> Tensor:
-            return ((box._on_scale(points) - target)[:, space.free] / space.span).square().sum()
+            return ((box.on_scale(points) - target)[:, space.free] / space.span).square().sum()
 
         found = _minimise(distance, space, _box_constraints(space), 50, 1e-10, Clock())
     return found[box.contains(found)]
@@ -236,7 +236,7 @@ def nearest_feasible(box: Box, point: Tensor) -> Tensor:
 
 def ascend(
     objective: Objective,
-    box: Box,
+    box: Region,
     points: Tensor,
     given: Tensor,
     spacing: float,
@@ -247,19 +247,19 @@ def ascend(
 ) -> Tensor:
     """Move feasible `points` uphill. The result is feasible, and never worse."""
     slope = torch.zeros_like(points)
-    if box._steps or box.at_most:
+    if box.grids or box.at_most:
         with torch.enable_grad():
             slope = _gradient(objective(at := points.clone().requires_grad_()), at)
 
-    def climb(region: Box, start: Tensor, gap: float) -> Tensor:
+    def climb(region: Region, start: Tensor, gap: float) -> Tensor:
         return _climb(objective, region, start, slope, given, gap, clock, steps, tolerance)
 
     # Steps slide only where a gradient shows that the objective is defined between them.
-    felt = slope.any(0) | (box._half_spaces()[0].any(0) & slope.any())
+    felt = slope.any(0) | (box.half_spaces()[0].any(0) & slope.any())
     if sliding := {column: step for column, step in box.steps.items() if felt[column]}:
         # Rounding can bring two points a step nearer along each column.
         wider = spacing and spacing + math.hypot(*sliding.values())
-        moved = rounded(box, climb(box._without_steps(sliding), points, wider), points)
+        moved = rounded(box, climb(box.without_steps(sliding), points, wider), points)
         if well_spaced(Limits(spacing=spacing), moved, given):
             moved = climb(box, moved, spacing)
             if objective(moved) > objective(points):
@@ -269,7 +269,7 @@ def ascend(
 
 def _climb(
     objective: Objective,
-    box: Box,
+    box: Region,
     points: Tensor,
     priority: Tensor,
     given: Tensor,
@@ -279,16 +279,16 @@ def _climb(
     tolerance: float,
 ) -> Tensor:
     """Along the continuous columns alone."""
-    if not box._free.any() or not math.isfinite(value := objective(points).item()):
+    if not box.continuous.any() or not math.isfinite(value := objective(points).item()):
         return points
     # The optimisers' tolerances are absolute for small values.
     scale = min(1.0, abs(value)) or 1.0
-    if not (box._constrained or spacing):
+    if not (box.constrained or spacing):
         space = _Coordinates(box, points, priority)
         moved = _minimise(lambda x: -objective(x) / scale, space, None, steps, tolerance, clock)
         return moved if objective(moved).item() > value else points
 
-    at_once = max(1, _SLSQP_VARIABLES // int(box._free.sum()))
+    at_once = max(1, _SLSQP_VARIABLES // int(box.continuous.sum()))
     groups = torch.arange(len(points), device=points.device).split(at_once)
     for _ in range(1 if len(groups) == 1 else 3):
         for group in groups:

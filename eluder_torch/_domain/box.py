@@ -4,6 +4,8 @@ import copy
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +20,8 @@ from .._util.checks import (
     result_dtype,
 )
 from .._util.modes import detached
+from .region import Region
 from .steps import Steps
-
-LINEAR_TOLERANCE = 1e-9  # relative to how far a constraint's terms can vary
 
 
 class Box:
@@ -86,14 +87,10 @@ class Box:
             self.lower[column], self.upper[column] = grid.lower, grid.upper
         self.log = self._checked_log(() if log is None else log)
         self.at_most = None if at_most is None else self._checked_at_most(at_most)
-        # A column above this counts towards at_most. It stays when the bounds are tightened.
-        self._unused = self.lower.where(
-            self._mask(self.at_most[0] if self.at_most else ()), math.inf
-        )
-        self._implied = self._implied_bounds()
         # Rounding to float32 would break constraints and levels, so those keep float64.
-        plain = not (self._constrained or self._discrete) and low.dtype == high.dtype
-        self._dtype = result_dtype(low) if plain else torch.float64
+        linear = len(self.equalities[1]) or len(self.inequalities[1])
+        plain = not (linear or constraint or self.levels or self._steps or self.at_most)
+        self._dtype = result_dtype(low) if plain and low.dtype == high.dtype else torch.float64
 
     @property
     def dim(self) -> int:
@@ -105,44 +102,8 @@ class Box:
         """The step of each column that has one."""
         return {column: grid.step for column, grid in self._steps.items()}
 
-    @property
-    def _constrained(self) -> bool:
-        return bool(len(self.equalities[1]) or len(self.inequalities[1]) or self.constraint)
-
-    @property
-    def _discrete(self) -> bool:
-        """Whether some moves are jumps, which a gradient cannot make."""
-        return bool(self.levels or self._steps or self.at_most)
-
-    @property
-    def _free(self) -> Tensor:
-        """Which columns vary continuously."""
-        free = self.upper > self.lower
-        free[[*self.levels, *self._steps]] = False
-        return free
-
-    @property
-    def _ranged(self) -> Tensor:
-        """Which columns vary continuously or by steps."""
-        return (self.upper > self.lower) & ~self._mask(self.levels)
-
-    def _mask(self, columns: Iterable[int]) -> Tensor:
-        mask = torch.zeros_like(self.lower, dtype=torch.bool)
-        mask[list(columns)] = True
-        return mask
-
     def __repr__(self) -> str:
-        extras = {
-            "equalities": len(self.equalities[1]),
-            "inequalities": len(self.inequalities[1]),
-            "nonlinear constraints": int(self.constraint is not None),
-            "columns with levels": len(self.levels),
-            "steps": self.steps,
-            "log": list(self.log),
-            "at most": self.at_most and f"{self.at_most[1]} of {list(self.at_most[0])}",
-        }
-        listed = "".join(f", {name}: {count}" for name, count in extras.items() if count)
-        return f"Box({self.lower.tolist()}, {self.upper.tolist()}{listed})"
+        return repr(region_of(self))
 
     @detached
     def contains(self, x: TensorLike) -> Tensor:
@@ -157,134 +118,23 @@ class Box:
             A boolean tensor, shape (..., n).
         """
         points = as_points(x, "x")
-        self._require_columns(points, "x")
-        points = self._unrounded(points)
-        inside = ((points >= self.lower) & (points <= self.upper)).all(-1)
-        for column, values in self.levels.items():
-            inside &= torch.isin(points[..., column], values)
-        for column, grid in self._steps.items():
-            inside &= points[..., column] == grid.nearest(points[..., column])
-        if self.at_most is not None:
-            inside &= (points > self._unused).sum(-1) <= self.at_most[1]
-        matrix, right = self.equalities
-        inside &= ((points @ matrix.T - right).abs() <= self._slack(matrix, points)).all(-1)
-        matrix, right = self.inequalities
-        inside &= (points @ matrix.T - right <= self._slack(matrix, points)).all(-1)
-        if self.constraint is not None and inside.any():
-            inside[inside.clone()] = (self._constraint_values(points[inside]) <= 0).all(-1)
-        return inside
+        require_columns(self, points, "x")
+        return region_of(self).contains(points)
 
-    def _unrounded(self, x: Tensor) -> Tensor:
-        """In float64, with the values that are steps but for rounding made exact."""
-        points, rounding = x.to(self.lower, copy=bool(self._steps)), 4 * torch.finfo(x.dtype).eps
-        for column, grid in self._steps.items():
-            values = points[..., column]
-            near = grid.nearest(values)
-            allowed = (rounding * near.abs()).clamp(1e-9 * grid.step, 0.01 * grid.step)
-            points[..., column] = near.where((values - near).abs() <= allowed, values)
-        return points
-
-    def _nearest(self, points: Tensor) -> Tensor:
-        """The nearest values that each column may take, whatever the constraints."""
-        points = points.clamp(self.lower, self.upper)
-        for column in (*self.levels, *self._steps):
-            points[..., column] = self._nearest_value(column, points[..., column])
-        return points
-
-    def _nearest_value(self, column: int, values: Tensor) -> Tensor:
-        if column in self._steps:
-            return self._steps[column].nearest(values)
-        levels = self.levels[column]
-        return levels[torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2)]
-
-    def _between(self, start: Tensor, end: Tensor, share: Tensor | float) -> Tensor:
-        """A share of the way from start to end, on each column's own scale. Exact at both ends."""
-        points = torch.lerp(start, end, share)
-        if self.log:
-            log = list(self.log)
-            first, last = start[..., log], end[..., log]
-            part = torch.as_tensor(share).to(points).expand_as(points)[..., log]
-            rise = last.log() - first.log()
-            points[..., log] = torch.where(
-                part < 0.5, first * (part * rise).exp(), last * ((part - 1) * rise).exp()
-            )
-        return points
-
-    def _on_scale(self, points: Tensor) -> Tensor:
-        """With logarithms in the `log` columns."""
-        return points.log().where(self._mask(self.log), points) if self.log else points
-
-    def _require_columns(self, points: Tensor, name: str) -> None:
-        if points.shape[-1] != self.dim:
-            raise ValueError(
-                f"{name} has shape {tuple(points.shape)} but the box has {self.dim} columns. "
-                "Pass one row a point."
-            )
-
-    def _slack(self, matrix: Tensor, points: Tensor | None = None) -> Tensor:
-        """How far each constraint may be missed at `points`; with none, at any point."""
-        lower, upper = self._implied
-        largest = torch.maximum(lower.abs(), upper.abs())
-        each = LINEAR_TOLERANCE * (upper - lower) + 1e-12 * largest
-        if self.log and points is not None:  # or the top decade's slack would swallow the lowest
-            own = each.minimum(LINEAR_TOLERANCE * points.abs())
-            return own.where(self._mask(self.log), each) @ matrix.abs().T
-        return matrix.abs() @ each
-
-    def _half_spaces(self) -> tuple[Tensor, Tensor]:
-        """All linear constraints as A·x ≤ b."""
-        (equal, limit), (matrix, right) = self.equalities, self.inequalities
-        return torch.cat([matrix, equal, -equal]), torch.cat([right, limit, -limit])
-
-    def _implied_bounds(self) -> tuple[Tensor, Tensor]:
-        """Bounds that the linear constraints imply, rounded outwards.
-
-        A generous bound such as 1e9 would otherwise set the scale of tolerances and searches.
-        """
-        matrix, right = self._half_spaces()
-        lower, upper, free = self.lower, self.upper, self._ranged
-        for _ in range(8 if len(right) else 0):
-            least = torch.minimum(matrix * lower, matrix * upper)
-            spare = right - least.sum(1) + 1e-14 * (right.abs() + least.abs().sum(1))
-            if (spare < 0).any():  # an empty region, which a search reports
-                break
-            reach = (spare[:, None] + least) / matrix
-            upper = upper.minimum(reach.where((matrix > 0) & free, math.inf).amin(0))
-            lower = lower.maximum(reach.where((matrix < 0) & free, -math.inf).amax(0))
-        if (lower > upper).any():
-            lower, upper = self.lower, self.upper
-        stepped = self._mask(self._steps)
-        return self._nearest(lower).where(stepped, lower), self._nearest(upper).where(
-            stepped, upper
-        )
+    def __getattr__(self, name: str) -> Any:
+        # Until every caller has moved to `region_of`: the old private names, and a Region's own.
+        new = {"_free": "continuous"}.get(name, name.removeprefix("_"))
+        if not (new in Region.__dataclass_fields__ or new in vars(Region)) or new.startswith("_"):
+            raise AttributeError(name)
+        if "_region" not in vars(self):
+            self._region = region_of(self)
+        return getattr(self._region, new)
 
     def _tightened(self) -> "Box":
-        """The same region, within its implied bounds."""
         box = copy.copy(self)
-        box.lower, box.upper = self._implied
+        box._region = region_of(self).tightened()
+        box.lower, box.upper = box._region.implied
         return box
-
-    def _without_steps(self, columns: Iterable[int]) -> "Box":
-        """The larger region in which these columns are continuous."""
-        box, dropped = copy.copy(self), set(columns)
-        box._steps = {c: grid for c, grid in self._steps.items() if c not in dropped}
-        return box
-
-    def _constraint_values(self, points: Tensor) -> Tensor:
-        assert self.constraint is not None
-        values = self.constraint(points)
-        if not isinstance(values, Tensor) or values.shape[:1] != (len(points),):
-            got = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
-            raise ValueError(
-                f"constraint returned {got} for points of shape {tuple(points.shape)}. "
-                "Make it return a tensor with one value, or one row of values, a point."
-            )
-        if not values.is_floating_point():
-            raise TypeError(
-                f"constraint returned {values.dtype}. Return a number that is at most 0 where "
-                "a point is allowed, such as x.norm(dim=-1) - 1."
-            )
-        return values.reshape(len(points), math.prod(values.shape[1:])).double()
 
     def _linear(
         self, pair: tuple[TensorLike, TensorLike] | None, name: str
@@ -367,6 +217,27 @@ class Box:
         if not isinstance(at_most, tuple | list) or len(at_most) != 2:
             raise TypeError(f"at_most is {reprlib.repr(at_most)}. Pass a pair (columns, k).")
         return self._columns(at_most[0], "at_most"), as_count(at_most[1], "The k of at_most")
+
+
+def region_of(box: Box) -> Region:
+    """All that the library needs to know about a box. It is no part of the public interface."""
+    unused = torch.full_like(box.lower, math.inf)
+    if box.at_most is not None:
+        counted = list(box.at_most[0])
+        unused[counted] = box.lower[counted]
+    bounds = box.lower, box.upper
+    constraints = box.equalities, box.inequalities, box.constraint
+    columns = box.levels, box._steps, box.log, box.at_most
+    region = Region(*bounds, *constraints, *columns, box._dtype, unused, implied=bounds)
+    return replace(region, implied=region.implied_bounds())
+
+
+def require_columns(box: Box, points: Tensor, name: str) -> None:
+    if points.shape[-1] != box.dim:
+        raise ValueError(
+            f"{name} has shape {tuple(points.shape)} but the box has {box.dim} columns. "
+            "Pass one row a point."
+        )
 
 
 def _vector(value: TensorLike, name: str) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .box import Box
+from .region import Region
 
 MOST_LISTED = 200_000
 
@@ -14,9 +14,9 @@ def empty_region(reason: str) -> ValueError:
     return ValueError(f"The box's region is empty: {reason}. Loosen a bound or a constraint.")
 
 
-def finite_points(box: Box, most: int = MOST_LISTED) -> Tensor | None:
+def finite_points(box: Region, most: int = MOST_LISTED) -> Tensor | None:
     """Every point of a box that has no continuous column, unless there are too many."""
-    points = None if box._free.any() else level_combinations(box, most, pruned=True)
+    points = None if box.continuous.any() else level_combinations(box, most, pruned=True)
     if points is None:
         return None
     points = points[box.contains(points)]
@@ -25,7 +25,7 @@ def finite_points(box: Box, most: int = MOST_LISTED) -> Tensor | None:
     return points
 
 
-def level_combinations(box: Box, most: int, *, pruned: bool = False) -> Tensor | None:
+def level_combinations(box: Region, most: int, *, pruned: bool = False) -> Tensor | None:
     """A point for each combination of levels and steps, its other columns at their lower bounds.
 
     If `pruned`, a row is dropped as soon as its first columns rule out `at_most` or a linear
@@ -36,7 +36,7 @@ def level_combinations(box: Box, most: int, *, pruned: bool = False) -> Tensor |
         low, high = box.lower[column].expand(len(points)), box.upper[column].expand(len(points))
         if pruned:
             low, high = _room(box, points, low, high)
-        if (steps := box._steps.get(column)) is None:
+        if (steps := box.grids.get(column)) is None:
             values = box.levels.get(column, box.lower[column, None])
             first = torch.searchsorted(values, low.contiguous())
             counts = torch.searchsorted(values, high.contiguous(), right=True) - first
@@ -56,16 +56,16 @@ def level_combinations(box: Box, most: int, *, pruned: bool = False) -> Tensor |
     return points
 
 
-def _room(box: Box, begun: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+def _room(box: Region, begun: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """For rows of which the first columns are chosen, bounds on the next."""
     column = begun.shape[1]
-    matrix, right = box._half_spaces()
+    matrix, right = box.half_spaces()
     rest = torch.minimum(matrix * box.lower, matrix * box.upper)[:, column + 1 :].sum(1)
-    for row, limit in zip(matrix, right + 2 * box._slack(matrix) - rest, strict=True):
+    for row, limit in zip(matrix, right + 2 * box.slack(matrix) - rest, strict=True):
         if slope := row[column].item():
             reach = (limit - begun @ row[:column]) / slope
             low, high = (low, high.minimum(reach)) if slope > 0 else (low.maximum(reach), high)
     if box.at_most is not None and column in box.at_most[0]:
-        full = (begun > box._unused[:column]).sum(1) >= box.at_most[1]
-        high = high.minimum(box._unused[column].where(full, math.inf))
+        full = (begun > box.unused[:column]).sum(1) >= box.at_most[1]
+        high = high.minimum(box.unused[column].where(full, math.inf))
     return low, high

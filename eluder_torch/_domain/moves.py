@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from .box import Box
+from .region import Region
 
 _ROUNDINGS = 32  # tried for each point
 _MOST_PROJECTIONS = 8
@@ -19,13 +19,13 @@ def uniform(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.rand(like.shape, generator=generator, dtype=torch.float64).to(like.device)
 
 
-def tied_levels(box: Box) -> list[int]:
+def tied_levels(box: Region) -> list[int]:
     """The columns with levels that enter a linear constraint."""
-    linear = box._half_spaces()[0].any(0)
+    linear = box.half_spaces()[0].any(0)
     return [column for column in box.levels if linear[column]]
 
 
-def in_use(box: Box, points: Tensor, priority: Tensor | None = None) -> Tensor:
+def in_use(box: Region, points: Tensor, priority: Tensor | None = None) -> Tensor:
     """Which entries may be above their lower bound: the k of `at_most` with the highest priority.
 
     Columns that must be in use come first, then those that are.
@@ -35,34 +35,34 @@ def in_use(box: Box, points: Tensor, priority: Tensor | None = None) -> Tensor:
         return allowed
     columns, most = list(box.at_most[0]), box.at_most[1]
     rank = (points if priority is None else priority).argsort(dim=1, stable=True).argsort(dim=1)
-    urgency = (points > box._unused).long() + 2 * (box._nearest(box.lower) > box._unused)
+    urgency = (points > box.unused).long() + 2 * (box.nearest(box.lower) > box.unused)
     order = (rank + box.dim * urgency)[:, columns].argsort(dim=1, descending=True)
     allowed[:, columns] = order.argsort(dim=1) < most
     return allowed
 
 
 def repaired(
-    box: Box, points: Tensor, priority: Tensor | None = None, dither: Tensor | None = None
+    box: Region, points: Tensor, priority: Tensor | None = None, dither: Tensor | None = None
 ) -> Tensor:
     """Round one column at a time, coarsest first, and let the others make up the difference.
 
     `dither`, from −½ to ½, sends a value to the step above or below it and not to the nearest.
     """
     tied, points = tied_levels(box), points.clamp(box.lower, box.upper)
-    if not (box._steps or box.at_most or box.log or tied):
+    if not (box.grids or box.at_most or box.log or tied):
         return points
     movable = in_use(box, points, priority)
-    points = points.where(movable, box._nearest(box.lower))
+    points = points.where(movable, box.nearest(box.lower))
     gaps = _gaps(box)
-    for column in sorted([*tied, *box._steps], key=lambda column: -gaps[column].item()):
+    for column in sorted([*tied, *box.grids], key=lambda column: -gaps[column].item()):
         points = _projected(box, points, movable)
         shift = 0.0 if dither is None else dither[:, column] * gaps[column]
-        points[:, column] = box._nearest_value(column, points[:, column] + shift)
+        points[:, column] = box.nearest_value(column, points[:, column] + shift)
         movable[:, column] = False
     return _projected(box, points, movable)
 
 
-def rounded(box: Box, points: Tensor, otherwise: Tensor) -> Tensor:
+def rounded(box: Region, points: Tensor, otherwise: Tensor) -> Tensor:
     """For each point the nearest feasible rounding of a few, or else its row of `otherwise`."""
     tries = points.repeat(_ROUNDINGS, 1)
     dither = 0.998 * (uniform(tries, torch.Generator().manual_seed(0)) - 0.5)
@@ -74,16 +74,16 @@ def rounded(box: Box, points: Tensor, otherwise: Tensor) -> Tensor:
     return found.where(least.isfinite()[:, None], otherwise)
 
 
-def slid(box: Box, points: Tensor, moved: Tensor) -> Tensor:
+def slid(box: Region, points: Tensor, moved: Tensor) -> Tensor:
     """`moved`, but with the levels of `points`, and with what they leave unused still unused."""
-    kept = ~box._ranged | (points == box._unused)
+    kept = ~box.ranged | (points == box.unused)
     return repaired(box, points.where(kept, moved))
 
 
-def neighbours(box: Box, points: Tensor, count: int, generator: torch.Generator) -> Tensor:
+def neighbours(box: Region, points: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Jumps that no gradient makes: one column moves, near or far, and a partner makes way."""
-    linear, gaps = box._half_spaces()[0].any(0), _gaps(box)
-    jumping = box._mask([*box._steps, *tied_levels(box)]) | box._unused.isfinite()
+    linear, gaps = box.half_spaces()[0].any(0), _gaps(box)
+    jumping = box.mask([*box.grids, *tied_levels(box)]) | box.unused.isfinite()
     columns = (jumping & (box.upper > box.lower)).nonzero()[:, 0]
     if len(columns) == 0:
         return points[:0]
@@ -94,7 +94,7 @@ def neighbours(box: Box, points: Tensor, count: int, generator: torch.Generator)
     # Every entry goes one step up and down. Longer jumps are spread evenly over the scales.
     far = (2 * (box.upper - box.lower) / gaps) ** uniform(start, generator)
     length = far.where(number[:, None] >= 2 * each, 1.0) * (1 - 2 * (number[:, None] // each % 2))
-    moved = box._nearest(start + length * gaps).where(chosen, start)
+    moved = box.nearest(start + length * gaps).where(chosen, start)
 
     # The partner is one that can give way: in use if this column rose, and in the constraints.
     priority = uniform(start, generator)
@@ -102,12 +102,12 @@ def neighbours(box: Box, points: Tensor, count: int, generator: torch.Generator)
     partner = (linear & able & ~chosen).double().sub(priority / 2).argmax(1)
     priority += chosen
     allowed = in_use(box, moved, priority)
-    moved = moved.where(allowed, box._nearest(box.lower))
+    moved = moved.where(allowed, box.nearest(box.lower))
     moved = _projected(box, moved, torch.nn.functional.one_hot(partner, box.dim).bool())
     return repaired(box, moved, priority)
 
 
-def _gaps(box: Box) -> Tensor:
+def _gaps(box: Region) -> Tensor:
     """The usual distance between a column's values; a sixteenth of a continuous one's range."""
     gaps = (box.upper - box.lower) / 16
     for column, values in box.levels.items():
@@ -117,7 +117,7 @@ def _gaps(box: Box) -> Tensor:
     return gaps.where(gaps > 0, 1.0)
 
 
-def _projected(box: Box, points: Tensor, movable: Tensor) -> Tensor:
+def _projected(box: Region, points: Tensor, movable: Tensor) -> Tensor:
     """Meet the linear constraints by moving each `movable` entry in proportion to its room.
 
     So entries at a bound stay there unless no other can move, and a blend keeps its zeros.
@@ -128,13 +128,13 @@ def _projected(box: Box, points: Tensor, movable: Tensor) -> Tensor:
     if len(points) > 1 and len(points) * len(right) * (len(right) + box.dim) > _MOST_ENTRIES:
         halves = zip(points.chunk(2), movable.chunk(2), strict=True)
         return torch.cat([_projected(box, *half) for half in halves])
-    lower, upper = box._nearest(box.lower), box._nearest(box.upper)
+    lower, upper = box.nearest(box.lower), box.nearest(box.upper)
     points, movable = points.clone(), movable & (upper > lower)
     identity = torch.eye(len(right)).to(points)
     binding = (identity[: len(box.equalities[1])].sum(0) > 0).repeat(len(points), 1)
     for _ in range(_MOST_PROJECTIONS):
         excess = points @ matrix.T - right
-        slack = 1e-4 * box._slack(matrix, points)
+        slack = 1e-4 * box.slack(matrix, points)
         binding |= excess > slack
         rows = ((binding & (excess.abs() > slack)).any(1) & movable.any(1)).nonzero()[:, 0]
         if len(rows) == 0:

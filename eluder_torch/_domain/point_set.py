@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from .._util.checks import TensorLike, as_number, as_points
 from .._util.devices import for_float64
 from .._util.seeds import make_generator
-from .box import Box
+from .box import Box, region_of, require_columns
 
 
 class PointSet(nn.Module):
@@ -69,7 +69,7 @@ class PointSet(nn.Module):
 def require_bounds_only(box: Box) -> None:
     if not isinstance(box, Box):
         raise TypeError(f"box is {box!r}. Pass an et.Box.")
-    if box._constrained or box._discrete:
+    if (region := region_of(box)).constrained or region.discrete:
         raise ValueError(
             f"box is {box}, but gradient steps keep to plain bounds only. Use maximize_gain for "
             "constraints, levels, steps and at_most."
@@ -84,7 +84,7 @@ def _inner_bounds(box: Box, points: Tensor) -> tuple[Tensor, Tensor]:
             f"box is {box}, but your optimiser would step in the points' own units. Give the "
             "PointSet logarithms and take their exp, or use DesignModule or maximize_gain."
         )
-    box._require_columns(points, "points")
+    require_columns(box, points, "points")
     lower, upper = box.lower.to(points, copy=True), box.upper.to(points, copy=True)
     lower = torch.where(lower < box.lower.to(lower.device), lower.nextafter(upper), lower)
     return lower, torch.where(upper > box.upper.to(upper.device), upper.nextafter(lower), upper)

@@ -1,16 +1,16 @@
 """Feasible points of a box, with plenty on its boundary, where good designs put theirs."""
 
-import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .ascent import nearest_feasible
-from .box import Box
 from .listing import empty_region
 from .moves import repaired, tied_levels, uniform
+from .region import Region
 from .rows import first_occurrences
 
 _VERTEX_SOLVES = 96
@@ -21,9 +21,9 @@ _MOST_NODES = 2000  # of a search among whole numbers of steps
 class Sampler:
     """Draws feasible points. Building one proves the linear constraints solvable, or raises."""
 
-    def __init__(self, box: Box, generator: torch.Generator) -> None:
+    def __init__(self, box: Region, generator: torch.Generator) -> None:
         self._box, self._generator = box, generator
-        linear = box._half_spaces()[0]
+        linear = box.half_spaces()[0]
         self._linear = linear.any(0)  # the columns that enter a linear constraint
         # Levels that enter a linear constraint decide which polytope the other columns lie in.
         # With too many combinations to visit, they are drawn as ranges, and rounded like steps.
@@ -56,21 +56,20 @@ class Sampler:
         """An optimiser reaches a curved boundary, and a region too small to hit by chance."""
         box = self._box
         found = [box.lower.new_empty(0, box.dim)]
-        if self._vertices and (box._steps or box.at_most or self._tied != self._grouped):
+        if self._vertices and (box.grids or box.at_most or self._tied != self._grouped):
             found.append(self._rare_points())
-        if box.constraint is not None and box._ranged.any():
+        if box.constraint is not None and box.ranged.any():
             tried = torch.cat([*found, self._shuffled(self._propose(256))])
             inside = box.contains(tried)
             # Such solves are slow, and often fail on the wrong columns, so are kept for need.
-            spared = (box._steps or box.at_most or box.log) and inside.sum() >= _PLENTY
+            spared = (box.grids or box.at_most or box.log) and inside.sum() >= _PLENTY
             outside = tried[~inside][: 4 if spared else 16 + 4 * box.dim]
             found += [nearest_feasible(box, point) for point in outside]
         return torch.cat(found)
 
     def _rare_points(self) -> Tensor:
         """Where rounding seldom meets the linear constraints, solve for whole steps."""
-        box = copy.copy(self._box)
-        box.constraint, found = None, self._propose(256)
+        box, found = replace(self._box.without_steps(()), constraint=None), self._propose(256)
         if box.contains(found).sum() >= _PLENTY:
             return found[:0]
         solved = (
@@ -81,7 +80,7 @@ class Sampler:
 
     def _repaired(self, points: Tensor) -> Tensor:
         box = self._box
-        if not (box._steps or box.at_most or box.log or self._tied):
+        if not (box.grids or box.at_most or box.log or self._tied):
             return points
         priority, dither = uniform(points.expand(2, -1, -1), self._generator)
         return repaired(box, points, priority, 0.998 * (dither - 0.5))
@@ -99,7 +98,7 @@ class Sampler:
         # Stretched past the box and clamped, so that faces, edges and corners are all hit.
         stretch = 1.1 + (self._uniform(count, 1) ** 4) * box.dim**2 / 2
         spread = (unit.draw(count, dtype=torch.float64).to(box.lower.device) - 0.5) * stretch + 0.5
-        points = box._between(box.lower, box.upper, spread.clamp(0, 1))
+        points = box.between(box.lower, box.upper, spread.clamp(0, 1))
         if self._vertices:
             share = math.ceil(count / len(self._vertices))
             mixed = torch.cat([self._mixtures(corners, share) for corners in self._vertices])
@@ -115,7 +114,7 @@ class Sampler:
     def _mixtures(self, corners: Tensor, count: int) -> Tensor:
         """Random convex combinations of a few vertices each."""
         most = min(
-            len(corners), int(self._box._ranged.sum()) + len(self._tied) - len(self._grouped) + 1
+            len(corners), int(self._box.ranged.sum()) + len(self._tied) - len(self._grouped) + 1
         )
         used = (self._uniform(count, 1) ** 0.5 * most).long() + 1
         chosen = self._uniform(count, len(corners)).topk(most).indices
@@ -167,15 +166,15 @@ class Sampler:
         constraints = [LinearConstraint(1.0 * (owner == i), 1, 1) for i in range(len(blocks))]
         for (matrix, right), equal in ((box.equalities, True), (box.inequalities, False)):
             if len(right):
-                scale = (matrix @ basis).abs().amax(1).clamp_min(1e9 * box._slack(matrix) + 1e-300)
+                scale = (matrix @ basis).abs().amax(1).clamp_min(1e9 * box.slack(matrix) + 1e-300)
                 rows = (matrix @ basis / scale[:, None]).cpu().numpy()
                 limit = ((right - matrix @ origin) / scale).cpu().numpy()
                 constraints.append(LinearConstraint(rows, limit if equal else -np.inf, limit))
         if counted and box.at_most:
-            reach = (upper - box._unused)[counted].clamp_min(1e-300)
+            reach = (upper - box.unused)[counted].clamp_min(1e-300)
             rows = (basis[counted] / reach[:, None]).cpu().numpy()
             rows[:, -len(counted) :] = -np.eye(len(counted))
-            limit = ((box._unused - origin)[counted] / reach).cpu().numpy()
+            limit = ((box.unused - origin)[counted] / reach).cpu().numpy()
             constraints.append(LinearConstraint(rows, -np.inf, limit))
             constraints.append(LinearConstraint(1.0 * (owner == len(blocks)), 0, box.at_most[1]))
         costs = (self._uniform(len(owner)).cpu().numpy() - 0.5) * np.where(owner < 0, 1, 100)

@@ -10,6 +10,7 @@ from pytest import approx
 import eluder_torch as et
 from eluder_torch._covariance.recognise import as_scalar_covariance
 from eluder_torch._design.bounds.box_bound import largest_deviation
+from eluder_torch._domain.box import region_of
 from eluder_torch._domain.envelope import envelope_of
 from eluder_torch._util.clock import Clock
 
@@ -180,7 +181,7 @@ COMPOSITES = {
 @pytest.mark.parametrize("side", [0.02, 0.2, 1.0])
 def test_the_interpolation_error_is_a_bound(name, side):
     kernel = COMPOSITES[name]()
-    envelope = envelope_of(as_scalar_covariance(kernel, rand(1, 2)), SQUARE)
+    envelope = envelope_of(as_scalar_covariance(kernel, rand(1, 2)), region_of(SQUARE))
     corners = 1 - side * f64([[0, 0], [0, 1], [1, 0], [1, 1]])
     for s, t in itertools.product([0, 0.2, 0.5], repeat=2):
         weights = f64([(1 - s) * (1 - t), (1 - s) * t, s * (1 - t), s * t, -1])
@@ -200,8 +201,8 @@ def test_the_largest_deviation_is_never_missed(name, evaluations):
             1 - (cross * np.linalg.solve(spec.gram(seen) + 1e-3 * np.eye(29), cross)).sum(0)
         ).sqrt()
 
-    envelope = envelope_of(as_scalar_covariance(spec.kernel(), seen), SQUARE)
-    bound, _ = largest_deviation(deviation, SQUARE, envelope, 0.0, evaluations, Clock())
+    envelope = envelope_of(as_scalar_covariance(spec.kernel(), seen), region_of(SQUARE))
+    bound, _ = largest_deviation(deviation, region_of(SQUARE), envelope, 0.0, evaluations, Clock())
     truth = deviation(torch.cartesian_prod(*[torch.linspace(0, 1, 101).double()] * 2)).max()
     assert truth <= bound
     assert evaluations < 20_000 or name == "matern12" or bound < 1.01 * truth

@@ -10,6 +10,7 @@ import torch
 from pytest import approx
 
 import eluder_torch as et
+from eluder_torch._domain.box import region_of
 from eluder_torch._domain.listing import finite_points
 
 import oracles
@@ -80,7 +81,7 @@ def unlisted(monkeypatch):
 )
 def test_steps_are_the_decimals_as_typed(lower, upper, step, values):
     box = et.Box(lower, upper, steps={0: step})
-    assert finite_points(box).flatten().tolist() == values
+    assert finite_points(region_of(box)).flatten().tolist() == values
     assert box.contains(values).all()
     assert box.contains(torch.tensor(values, dtype=torch.float32)).all()
     assert not box.contains([value + 1e-3 * float(step) for value in values]).any()
@@ -151,7 +152,7 @@ def test_a_grid_too_large_for_a_pool_is_no_worse_than_greedy(kind):
 @pytest.mark.parametrize("step", [1e-6, 1e-11])
 def test_very_fine_steps_are_not_listed_and_do_not_repeat(step):
     box = et.Box([0], [1], steps={0: step})
-    assert finite_points(box, 10**7) is None
+    assert finite_points(region_of(box), 10**7) is None
     points = et.maximize_gain(box, 3, kernel=et.kernels.RBF(0.3), **QUICK).points
     assert sorted(points.flatten().tolist()) == approx([0, 0.5, 1], abs=1e-5)
     assert all(obeys(row, [0], [1], steps={0: step}) for row in points.tolist())
@@ -270,7 +271,8 @@ SMALL = [
 @pytest.mark.parametrize("limits", SMALL)
 def test_listing_misses_nothing(limits):
     expected = listed([0] * 3, [1] * 3, **limits)
-    assert finite_points(et.Box([0] * 3, [1] * 3, **limits)._tightened()).tolist() == expected
+    box = region_of(et.Box([0] * 3, [1] * 3, **limits)).tightened()
+    assert finite_points(box).tolist() == expected
 
 
 @pytest.mark.parametrize("filled", [False, True], ids=["steps listed", "steps filled in"])

@@ -4,7 +4,6 @@ The posterior deviation is a seminorm of the feature map, at most its RKHS norm.
 exceeds its largest corner value by no more than the error of interpolating the feature map.
 """
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,11 +11,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..._domain.box import Box
 from ..._domain.envelope import Envelope
 from ..._domain.limits import REPEATS
 from ..._domain.listing import level_combinations
 from ..._domain.moves import repaired
+from ..._domain.region import Region
 from ..._domain.sampling import Sampler
 from ..._numerics.linalg import identity
 from ..._util.clock import Clock
@@ -35,7 +34,7 @@ class BoxRelaxation(Relaxation):
 
     def __init__(
         self,
-        box: Box,
+        box: Region,
         criterion: Criterion,
         sample: Pool,
         picks: list[int],
@@ -115,7 +114,7 @@ class BoxRelaxation(Relaxation):
         evaluations = effort / 3 / (at.pool.work(size, 1) - at.pool.work(size, 0))
         seen = math.sqrt((at.weights @ at.sensitivity / at.weights.sum()).item() / at.limit)
         # In many dimensions no affordable grid is fine enough to beat the simple bound.
-        varying = box._free & envelope.columns
+        varying = box.continuous & envelope.columns
         steps = (64 * evaluations) ** (1 / max(1, int(varying.sum())))
         hope = seen + envelope.error((box.upper - box.lower) * varying / steps).sum().item()
         unresolved = deviation(self.pool.points[:1]).isinf().any()
@@ -127,18 +126,18 @@ class BoxRelaxation(Relaxation):
         return certificate(largest), peaks[self._box.contains(peaks)]
 
 
-def _cover(box: Box) -> Box:
+def _cover(box: Region) -> Region:
     """A region that holds the box, in which all but its coarsest steps are filled in."""
     counts = {c: (box.upper - box.lower)[c].item() / step + 1 for c, step in box.steps.items()}
     combinations: float = math.prod(map(len, box.levels.values()))
     order = sorted(counts, key=counts.__getitem__)
-    return box._without_steps(
+    return box.without_steps(
         c for c in order if (combinations := combinations * counts[c]) > _FEW_COMBINATIONS
     )
 
 
 def certify_box(
-    box: Box,
+    box: Region,
     sampler: Sampler,
     criterion: Criterion,
     design: Observed,
@@ -151,7 +150,7 @@ def certify_box(
     """Offer bounds for the whole box, and return the continuous design."""
     size = len(design.points)
 
-    def relaxation(region: Box, sample: Tensor) -> BoxRelaxation:
+    def relaxation(region: Region, sample: Tensor) -> BoxRelaxation:
         pool = criterion.pool(torch.cat([design.points, sample]), design.noise)
         return BoxRelaxation(region, criterion, pool, list(range(size)), generator)
 
@@ -167,8 +166,7 @@ def certify_box(
     if box.constraint is not None and inner.envelope is not None:
         # Nothing is known about where a nonlinear constraint holds, so certificates cover the
         # region without it, and weights that cover that region too may do better.
-        region = copy.copy(box)
-        region.constraint = None
+        region = replace(box, constraint=None)
         outer = relaxation(region, Sampler(region, generator).draw(8192))
         outer.offer_to(bounds, clock)
     return inner.tangent
@@ -176,7 +174,7 @@ def certify_box(
 
 def largest_deviation(
     deviation: Callable[[Tensor], Tensor],
-    box: Box,
+    box: Region,
     envelope: Envelope,
     seen: float,
     evaluations: float,
@@ -187,7 +185,7 @@ def largest_deviation(
     `seen` is a value that it is known to reach. Also returns the highest corners met.
     """
     bound, peaks = math.sqrt(envelope.most), box.lower.new_empty(0, box.dim)
-    free = box._free
+    free = box.continuous
     axes = (free & envelope.columns).nonzero()[:, 0]
     origins = level_combinations(box, _MOST_COMBINATIONS)
     if origins is None or len(origins) * 2.0 ** len(axes) > min(evaluations, _MOST_CORNERS):
@@ -243,9 +241,9 @@ def largest_deviation(
     return bound, peaks.clamp(box.lower, box.upper)
 
 
-def _may_be_feasible(box: Box, lows: Tensor, sides: Tensor) -> Tensor:
+def _may_be_feasible(box: Region, lows: Tensor, sides: Tensor) -> Tensor:
     """False only for cells that lie wholly outside a linear constraint, or `at_most`."""
-    matrix, right = box._half_spaces()
+    matrix, right = box.half_spaces()
     least = lows @ matrix.T + matrix.clamp_max(0) @ sides
-    feasible = (least <= right + 2 * box._slack(matrix)).all(1)
-    return feasible & ((lows > box._unused).sum(1) <= (box.at_most or ((), 0))[1])
+    feasible = (least <= right + 2 * box.slack(matrix)).all(1)
+    return feasible & ((lows > box.unused).sum(1) <= (box.at_most or ((), 0))[1])

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..._covariance.forms import Covariance
-from ..._domain.box import Box
 from ..._domain.envelope import Envelope, envelope_of
 from ..._domain.limits import Limits
+from ..._domain.region import Region
 from ..._util.clock import Clock
 from ..bounds.certificate import Certificate
 from ..bounds.weighted import Form
@@ -129,7 +129,7 @@ class Criterion(ABC):
         """Any others, each with its name, for designs like `picks`."""
         return iter(())
 
-    def envelope(self, box: Box) -> Envelope | None:
+    def envelope(self, box: Region) -> Envelope | None:
         """`concave`: what carries its certificates from a sample to a whole box."""
         return envelope_of(self.covariance, box)
 

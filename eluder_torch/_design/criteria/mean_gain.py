@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._domain.box import Box
+from ..._domain.region import Region
 from ..._gain.functional import gain_of, increments_of_points
 from ..._numerics.distance import ROUNDOFF
 from ..._numerics.linalg import (
@@ -92,7 +92,7 @@ class MeanGain(KernelCriterion):
     def in_place(self, like: Tensor) -> bool:
         return False
 
-    def envelope(self, box: Box) -> None:
+    def envelope(self, box: Region) -> None:
         return None
 
     def state(self, pool: Pool, capacity: int) -> "_MeanState":

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..._domain.ascent import ascend
-from ..._domain.box import Box
 from ..._domain.limits import Limits
 from ..._domain.listing import finite_points
 from ..._domain.moves import neighbours, slid
+from ..._domain.region import Region
 from ..._domain.rows import first_occurrences
 from ..._domain.sampling import Sampler
 from ..._domain.tracker import Tracker, well_spaced
@@ -43,7 +43,7 @@ class _Found(NamedTuple):
 class BoxSearch:
     def __init__(
         self,
-        box: Box,
+        box: Region,
         criterion: Criterion,
         noise: Tensor,
         size: int,
@@ -146,7 +146,7 @@ class BoxSearch:
     @property
     def _plain(self) -> bool:
         """Whether ascent alone can do the work."""
-        limited = self._box._constrained or self._box._discrete or self._limits.spacing
+        limited = self._box.constrained or self._box.discrete or self._limits.spacing
         return self._criterion.incremental and not limited
 
     def _default_restarts(self) -> int:
@@ -176,9 +176,9 @@ class BoxSearch:
         box, criterion = self._box, self._criterion
         if not (box.log and isinstance(criterion, UserFunction)) or self._limits.spacing:
             return pool
-        given = box._on_scale(criterion.given.points.clamp(box.lower, box.upper))
+        given = box.on_scale(criterion.given.points.clamp(box.lower, box.upper))
         scaled = replace(criterion, given=Observed(given, criterion.given.noise))
-        return scaled.pool(box._on_scale(pool.points), self._noise)
+        return scaled.pool(box.on_scale(pool.points), self._noise)
 
     def _swap(self, pool: Pool, draft: Draft, effort: float) -> Draft:
         return Exchange(pool, self._size, self._limits, self._clock, effort).improve(draft)
@@ -218,7 +218,7 @@ class BoxSearch:
             return points
         towards = self._sampler.draw(2 * len(points))
         towards = towards[torch.arange(len(points)) % len(towards)]
-        nudged = slid(box, points, box._between(points, towards, 1e-3))
+        nudged = slid(box, points, box.between(points, towards, 1e-3))
         return torch.where((repeats & box.contains(nudged))[:, None], nudged, points)
 
     def _polish(self, best: _Found) -> _Found:
@@ -244,7 +244,7 @@ class BoxSearch:
     def _most_rounds(self) -> int:
         if self._plain:
             return 0 if self._companions() else 1
-        return 6 if self._box._free.any() else 24  # on a grid, swaps do most of the work
+        return 6 if self._box.continuous.any() else 24  # on a grid, swaps do most of the work
 
     def _other_levels(self, points: Tensor) -> Tensor:
         variants = [points[:0]]
@@ -256,15 +256,15 @@ class BoxSearch:
     def _refine(self, best: _Found) -> _Found:
         """Swaps with ever nearer points, for a function that has kinks or no gradient."""
         box, share, own = self._box, 0.25, list(range(self._size))
-        for _ in range(_MOST_NUDGINGS if box._ranged.any() else 0):
+        for _ in range(_MOST_NUDGINGS if box.ranged.any() else 0):
             if self._clock.expired() or share < 1e-6:
                 break
             points = best.points.repeat(_NUDGES, 1)
             # Along differences of feasible points, which keep to the equalities.
             ends = self._sampler.draw(4 * len(points))
             first, second = ends[torch.arange(2 * len(points)) % len(ends)].chunk(2)
-            shift = share * (box._on_scale(first) - box._on_scale(second))
-            moved = (points * shift.exp()).where(box._mask(box.log), points + shift)
+            shift = share * (box.on_scale(first) - box.on_scale(second))
+            moved = (points * shift.exp()).where(box.mask(box.log), points + shift)
             moved = slid(box, points, moved)
             pool = self._pool_after(best.points, self._allowed(moved))
             swapped = self._swap(pool, Draft(own, best.gain), 0)
@@ -278,9 +278,9 @@ class BoxSearch:
         return points[~tracker.closed]
 
 
-def check_start(start: Tensor, box: Box, size: int, given: Tensor, limits: Limits) -> None:
-    steps = box._nearest(start)
-    for row, column in ((steps != start) & box._mask(box.steps)).nonzero()[:1].tolist():
+def check_start(start: Tensor, box: Region, size: int, given: Tensor, limits: Limits) -> None:
+    steps = box.nearest(start)
+    for row, column in ((steps != start) & box.mask(box.steps)).nonzero()[:1].tolist():
         raise ValueError(
             f"start[{row}, {column}] is {start[row, column].item()}, and the nearest step is "
             f"{steps[row, column].item()}. Pass the steps themselves."

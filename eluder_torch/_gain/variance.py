@@ -88,6 +88,11 @@ def _on_gram(
     variances = prior - removed[..., [covariance.outputs * size for size in sizes]]
     floor = (gram.shape[-1] + 16) * ROUNDOFF * prior
     # The relative error of a variance is the error of its logarithm.
-    left = variances.maximum(floor)
-    check_precision(values_of(floor / left).nan_to_num().max().item())
-    return left
+    error = values_of(floor / variances.maximum(floor)).nan_to_num().max().item()
+    if error >= 1:
+        raise ValueError(
+            "noise is too small for float64: the variance that is left at the targets is lost in "
+            "the rounding of the kernel's own. Raise noise."
+        )
+    check_precision(error)
+    return variances

@@ -134,10 +134,21 @@ def test_a_layer_that_was_changed_loses_its_certificate():
 
     hooked = et.InformationGain(noise=1.0)
     hooked.register_forward_hook(lambda layer, inputs, gain: gain - 100 * inputs[0].sum())
-    for layer in (Penalised(noise=1.0), hooked):
+    for layer in (Penalised(noise=1.0), lambda x: hooked(x)):
         design = et.optimal_design(layer, [[3.0], [1.0], [2.0]], 1, restarts=0)
         assert design.gain == approx(math.log(2) - 100)
         assert design.upper_bound == math.inf
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+@pytest.mark.parametrize("domain", [[[3.0], [1.0], [2.0]], et.Box([1], [3])])
+def test_a_hook_does_not_silently_cost_a_layer_its_bound(register, domain):
+    layer = et.InformationGain(noise=1.0)
+    handle = getattr(layer, register)(lambda *_: None)
+    with pytest.raises(ValueError, match=r"forward hook.*Remove the hook"):
+        et.optimal_design(layer, domain, 1)
+    handle.remove()
+    assert et.optimal_design(layer, domain, 1).upper_bound == approx(math.log(10))
 
 
 def test_given_reaches_a_function_that_takes_it():

@@ -114,8 +114,16 @@ def test_what_cannot_be_resolved_is_said():
         et.optimal_design(et.VarianceGain(noise=1, targets=[[0.0]]), [[1.0], [2.0]], 1)
     with pytest.raises(ValueError, match="targets is empty"):
         et.VarianceGain(noise=1, targets=torch.empty(0, 1))([[1.0]])
-    with pytest.warns(et.PrecisionWarning, match="too small for float64"):
-        et.VarianceGain(et.kernels.RBF(1.0), noise=1e-15, targets=[[0.0]])([[0.0]])
+
+
+def test_a_variance_that_is_lost_in_rounding_is_refused():
+    def gain(noise):
+        return et.VarianceGain(et.kernels.RBF(1.0), noise=noise, targets=[[0.0]])([[0.0]]).item()
+
+    with pytest.warns(et.PrecisionWarning, match="good to about 2e-03 nats"):
+        assert gain(1e-12) == approx(math.log1p(1e12), abs=2e-3)
+    with pytest.raises(ValueError, match=r"too small for float64.*Raise noise"):
+        gain(1e-18)
 
 
 def test_few_sensors_cannot_remove_more_than_as_many_eigenvalues():

@@ -66,7 +66,13 @@ _LAYERS: dict[Any, Callable[[Any, Covariance, Observed], Criterion]] = {
 def is_known_layer(criterion: Any) -> bool:
     """Whether it computes just what one of the library's layers does."""
     known = getattr(getattr(criterion, "forward", None), "__func__", None) in _LAYERS
-    return known and not (criterion._forward_hooks or criterion._forward_pre_hooks)
+    if known and (criterion._forward_hooks or criterion._forward_pre_hooks):
+        raise ValueError(
+            f"criterion is a {type(criterion).__name__} with a forward hook, which may change its "
+            "value, so no bound would be certain. Remove the hook for the search. To search with "
+            "the hook, and with no bound, pass lambda x: layer(x)."
+        )
+    return known
 
 
 def as_criterion(criterion: Any, setting: Setting) -> tuple[Criterion, Tensor]:

@@ -6,11 +6,11 @@ from typing import Any
 FORMAT_VERSION = 1
 
 
-def require_version(found: object, what: str) -> None:
+def require_version(found: object, what: str, newest: int = FORMAT_VERSION) -> None:
     """Refuse a stored format that this release cannot read. YAML gives the version as text."""
-    if found not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+    if str(found) not in map(str, range(1, newest + 1)):
         raise ValueError(
-            f"{what} has format_version {found}, and this release reads {FORMAT_VERSION}. "
+            f"{what} has format_version {found}, and this release reads up to {newest}. "
             "Upgrade eluder-torch."
         )
 
@@ -19,10 +19,10 @@ def stamped(identity: list[Any], **fields: Any) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "identity": identity, **fields}
 
 
-def require_stamp(state: Any, identity: list[Any]) -> None:
+def require_stamp(state: Any, identity: list[Any], newest: int = FORMAT_VERSION) -> None:
     if not isinstance(state, dict) or not {"format_version", "identity"} <= state.keys():
         raise ValueError(f"state is {reprlib.repr(state)}. Pass what state_dict returned.")
-    require_version(state["format_version"], "state")
+    require_version(state["format_version"], "state", newest)
     if state["identity"] != identity:
         raise ValueError(
             f"state was saved by {state['identity']}, but this is {identity}. Build it with the "

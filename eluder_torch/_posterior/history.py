@@ -39,7 +39,8 @@ class History:
                 like = self.pool.new_zeros(1, self.pool.shape[1])
                 self._covariance = self._prepared(as_scalar_covariance(self.kernel, like))
                 self._kernel_then = snapshot(self.kernel)
-            factor = make_factor(self._covariance, self.pool, capacity=self._capacity())
+            batch, capacity = self._covariance.batch_shape, self._capacity()
+            factor = make_factor(self._covariance, self.pool, batch=batch, capacity=capacity)
             self._gain = sum((self.extend(factor, *block) for block in self.blocks), 0.0)
             self._factor = factor
             if self.blocks:

@@ -86,7 +86,7 @@ class StoredAgent(Agent):
             state: The `state_dict` of an agent that was built with the same arguments.
         """
         before = self.state_dict()
-        require_stamp(state, before["identity"])
+        require_stamp(state, before["identity"], before["format_version"])
         try:
             self._load(state)
         except (LookupError, AttributeError, TypeError, ValueError, RuntimeError) as error:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._covariance.extra_kernels import Categorical
 from .._covariance.recognise import Kernel, as_covariance, as_scalar_covariance
 from .._covariance.shadow import draw_late_weights, gpytorch
+from .._covariance.typed import RBF, Matern, Product
 from .._posterior.likelihood import MOST_FITTED, NOISE_SHARES, kernel_deviance
 from .._util.checks import (
     TensorLike,
@@ -27,7 +28,6 @@ from .._util.errors import warn
 from .._util.modes import detached, one_scipy_thread
 from .._util.seeds import make_generator
 from ._result import KernelAndNoise
-from ._typed import RBF, Matern, Product
 
 _HEURISTIC_NOISE = 0.01
 _SCREENING_POINTS = 300

@@ -12,13 +12,13 @@ from .._covariance.hidden import in_eval_mode
 from .._covariance.probe import refuse_known_faults, spread_rows
 from .._covariance.recognise import Kernel, as_covariance, as_scalar_covariance
 from .._covariance.shadow import gpytorch
+from .._covariance.typed import log_scale, stationary_kernel
 from .._posterior.make_factor import make_factor
 from .._util.checks import TensorLike, as_count, as_points_like
 from .._util.errors import warn
 from .._util.modes import detached
 from ._model_copy import ModelCopy, named
 from ._result import KernelAndNoise
-from ._typed import log_scale, stationary_kernel
 
 _AGREEMENT = 1e-6
 _PASS_NOISE = "the result's given and given_noise together with its kernel and noise"

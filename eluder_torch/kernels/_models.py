@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._covariance.extra_kernels import FormKernel, Transformed, as_active_dims
 from .._covariance.forms import Covariance, FeatureBlock, Features
 from .._covariance.polynomial import MODELS, Terms
+from .._covariance.typed import log_scale
 from .._util.checks import (
     TensorLike,
     as_count,
@@ -19,7 +20,6 @@ from .._util.checks import (
     require_finite,
 )
 from .._util.modes import needs_graph, under_transform
-from ._typed import log_scale
 
 
 def _as_vector(value: TensorLike, name: str) -> Tensor:

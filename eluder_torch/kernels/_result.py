@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, describe
-
-ENDLESS = 1e30  # a lengthscale that makes a kernel a constant
+from .._covariance.typed import ENDLESS
 
 
 @dataclass(frozen=True, eq=False, repr=False)

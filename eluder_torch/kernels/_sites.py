@@ -11,10 +11,10 @@ from .._covariance.extra_kernels import FormKernel, as_active_dims
 from .._covariance.forms import Covariance
 from .._covariance.profiles import GAUSSIAN, MATERN
 from .._covariance.sites import Spherical, Tabulated, psd_slack
+from .._covariance.typed import Scaled
 from .._numerics.linalg import PSD_TOLERANCE, identity
 from .._util.checks import as_number, as_tensor, first_entry, require_finite
 from .._util.modes import detached
-from ._typed import Scaled
 
 
 class _Chordal(FormKernel):

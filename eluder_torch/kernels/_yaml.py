@@ -8,12 +8,12 @@ import yaml
 
 from .._covariance.extra_kernels import Categorical
 from .._covariance.recognise import Kernel, describe
+from .._covariance.typed import RBF, Linear, Matern, Product, Sum
 from .._io.plain_yaml import FORMAT_VERSION, fields, listed, load_document, number
 from .._util.checks import as_number
 from ._models import ResponseSurface
 from ._result import KernelAndNoise
 from ._sites import Geographic, Precomputed
-from ._typed import RBF, Linear, Matern, Product, Sum
 
 # Each type's class, and its required and optional arguments.
 _TYPES: dict[str, tuple[Callable[..., Kernel], tuple[str, ...], tuple[str, ...]]] = {

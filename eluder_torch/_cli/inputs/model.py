@@ -14,11 +14,11 @@ from ... import kernels
 from ..._covariance.profiles import PROFILES
 from ..._covariance.recognise import Kernel, describe
 from ..._covariance.sites import EARTH_RADIUS
+from ..._covariance.typed import ENDLESS, stationary_kernel
 from ..._io.tables.cells import key_of
 from ..._io.tables.files import read_text
 from ..._io.tables.table import Table
-from ...kernels._result import ENDLESS, one_line
-from ...kernels._typed import stationary_kernel
+from ...kernels._result import one_line
 from ..options import KERNELS, as_flag
 from ..output import Report
 from .source import Source

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._covariance.extra_kernels import Categorical, Transformed
 from ..._covariance.recognise import Kernel
+from ..._covariance.typed import ENDLESS
 from ...kernels import Matern, Product
-from ...kernels._result import ENDLESS
 from .domain import SAME, Domain
 
 NOISE_SHARE, NOISE_SPREAD = 1e-3, 3.0  # of the values' variance; of its logarithm

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from .._covariance.extra_kernels import as_active_dims
-from .._covariance.profiles import MATERN, Profile
-from .._covariance.recognise import Kernel
-from .._covariance.shadow import gpytorch
 from .._util.checks import as_number, as_tensor
 from .._util.devices import KeepsFloat64
+from .extra_kernels import as_active_dims
+from .profiles import MATERN, Profile
+from .recognise import Kernel
+from .shadow import gpytorch
+
+ENDLESS = 1e30  # a lengthscale that makes a kernel a constant
 
 
 def log_scale() -> Any:

@@ -2,21 +2,23 @@
 
 import json
 import os
+import sys
 import textwrap
 import warnings
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from .._io.drawing import printable
-from .._io.files import write_whole
+from .._io.files import Writer, fingerprint, locked, require_replaceable, write_whole
 from .._io.tables.cells import Cell, text_of
-from .._util.errors import PrecisionWarning
+from .._util.errors import PrecisionWarning, warn
 
 FORMAT_VERSION = 1  # of the JSON
+SUMMARY = "summary.json"
 MOST_COLUMNS_SHOWN = 8
 _MOST_ROWS_SHOWN = 40
 
@@ -43,7 +45,7 @@ class Report:
     lines: list[tuple[str, str]] = field(default_factory=list)
     table: list[list[str]] = field(default_factory=list)
     data: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, Callable[[Path], object]] = field(default_factory=dict)
+    files: dict[str, Writer] = field(default_factory=dict)
 
     def add(self, label: str, text: str) -> None:
         self.lines.append((label, text))
@@ -84,32 +86,73 @@ def require_writable(out: Path, folder: Path) -> None:
         raise ValueError(f"--out is {out}, but {existing} is not a writable folder.")
 
 
+def require_out(options: Namespace) -> None:
+    if options.overwrite and options.out is None:
+        raise ValueError("--overwrite replaces what is in --out. Pass --out too, or drop it.")
+
+
+def in_turn(path: Path) -> AbstractContextManager[None]:
+    waiting = f"eluder: waiting for another command to finish with {printable(str(path))}"
+    return locked(path, lambda: print(waiting, file=sys.stderr, flush=True))
+
+
 def check_destination(
     options: Namespace, names: Iterable[str], inputs: Iterable[Path | str | None]
 ) -> None:
     """Fail before the work is done, not after."""
+    require_out(options)
     if options.out is None:
         return
     require_writable(options.out, options.out)
     sources = [source for source in inputs if source and Path(source).exists()]
-    for path in (options.out / name for name in ("summary.json", *names)):
+    for path in (options.out / name for name in (SUMMARY, *names, *_earlier_files(options))):
         if path.exists() and any(map(path.samefile, sources)):
             raise ValueError(f"{path} is an input of this run. Choose another --out folder.")
-        if path.is_dir() or (path.exists() and not options.overwrite):
-            raise ValueError(f"{path} already exists. Choose another --out, or pass --overwrite.")
+        _require_free(path, options)
+        require_replaceable(path)
+
+
+def _require_free(path: Path, options: Namespace) -> None:
+    if path.is_dir() or (path.exists() and not options.overwrite):
+        raise ValueError(f"{path} already exists. Choose another --out, or pass --overwrite.")
+
+
+def _earlier_files(options: Namespace) -> dict[str, str]:
+    """The fingerprints of what the last run wrote in --out, if it was a run of this command."""
+    try:
+        summary = json.loads((options.out / SUMMARY).read_bytes())
+        files = dict(summary["files"]) if summary["command"] == options.command else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    return {path.name: files[path.name] for path in options.out.iterdir() if path.name in files}
 
 
 def deliver(report: Report, options: Namespace) -> None:
-    """Print first, so that a full disk does not cost the user the result."""
-    files = {
-        **report.files,
-        "summary.json": lambda path: path.write_text(report.json() + "\n", "utf-8"),
-    }
+    """The result is printed even if its files cannot be written."""
+    report.data["command"] = options.command
     try:
-        print(report.json() if options.json else report.summary(), flush=True)
-    finally:
         if options.out is not None:
             options.out.mkdir(parents=True, exist_ok=True)
-            write_whole(files, options.out)
+            with in_turn(options.out / SUMMARY):
+                _write_folder(report, options)
+    finally:
+        print(report.json() if options.json else report.summary(), flush=True)
     if options.out is not None and not options.json:
-        print(f"\nWrote {', '.join(files)} to {options.out}")
+        print(f"\nWrote {', '.join([*report.files, SUMMARY])} to {options.out}")
+
+
+def _write_folder(report: Report, options: Namespace) -> None:
+    _require_free(options.out / SUMMARY, options)  # another run may have finished meanwhile
+    earlier, written = _earlier_files(options), report.data.setdefault("files", {})
+
+    def write(path: Path) -> None:
+        report.files[path.name](path)
+        written[path.name] = fingerprint(path)
+
+    summary = {SUMMARY: lambda path: path.write_text(report.json() + "\n", "utf-8")}
+    write_whole(dict.fromkeys(report.files, write) | summary, options.out)
+    for path in (options.out / name for name in earlier if name not in written):
+        if fingerprint(path) == earlier[path.name]:
+            path.unlink()
+        else:
+            warn(f"{path} belongs to the earlier run. It was kept, because it has been edited.")

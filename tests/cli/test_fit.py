@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import eluder_torch as et
+from eluder_torch.training import AgentModule
 
 CONFIGS = sorted(path.stem for path in (Path(__file__).parents[2] / "configs").glob("*.yaml"))
 
@@ -53,6 +54,64 @@ def test_overrides_reach_the_agent_and_the_saved_config_repeats_the_run(eluder):
     assert "past 3" in eluder.error("fit --resume --steps 3 --out a")
     Path("a/last.ckpt").write_text("cut off")
     assert "damaged" in eluder.error("fit --resume --out a")
+
+
+SWIM = "fit --config psrl_riverswim --out a"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def interrupted(eluder, monkeypatch, line, step):
+    def interrupt(module, *_):
+        if module.global_step == step:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(AgentModule, "on_train_batch_start", interrupt)
+        status, _, said = eluder.run(line)
+    assert status == 130, said
+    return said
+
+
+def test_a_finished_run_is_not_resumed_without_its_checkpoint(eluder):
+    eluder.text(f"{SWIM} --steps 5")
+    Path("a/last.ckpt").unlink()
+    before = contents("a")
+    assert "no last.ckpt" in eluder.error("fit --resume --steps 3 --out a")
+    assert contents("a") == before
+
+
+def test_a_run_that_stopped_before_its_first_checkpoint_starts_again(eluder, monkeypatch):
+    interrupted(eluder, monkeypatch, f"{SWIM} --steps 3 --save-every 1e9", 2)
+    assert len(eluder.json("fit --resume --out a")["returns"]) == 3
+
+
+def test_an_earlier_run_stays_whole_until_its_replacement_is(eluder, monkeypatch):
+    eluder.text(f"{SWIM} --steps 5")
+    before, again = contents("a"), f"{SWIM} --steps 4 --seed 1 --overwrite --save-every"
+    interrupted(eluder, monkeypatch, f"{again} 1e9", 2)
+    assert (contents("a"), len(list(Path("a").iterdir()))) == (before, len(before))
+    said = interrupted(eluder, monkeypatch, f"{again} 1e-9", 2)
+    assert contents("a") == before
+
+    env = et.envs.RiverSwim()
+    whole = et.run(et.agents.PSRL.tabular(env, 1), env, episodes=6, seed=1).returns.tolist()
+    (unfinished,) = Path("a").glob("unfinished-*")
+    assert f"--resume --out {unfinished} to continue from step 2" in said
+    assert eluder.json(f"fit --resume --out {unfinished}")["returns"] == whole[:4]
+    eluder.text(f"{again} 10")
+    assert (list(Path("a").glob("unfinished-*")), set(contents("a"))) == ([unfinished], set(before))
+    assert eluder.json("fit --resume --steps 6 --out a")["returns"] == whole
+
+
+def test_an_interrupted_resume_keeps_the_results_so_far(eluder, monkeypatch):
+    eluder.text(f"{SWIM} --steps 3")
+    before = contents("a")
+    interrupted(eluder, monkeypatch, "fit --resume --steps 9 --save-every 1e9 --out a", 4)
+    assert contents("a") == before
+    assert "Pass one" in eluder.error("fit --resume --overwrite --out a")
 
 
 @pytest.mark.parametrize("form", ["{}", "[{}]"])

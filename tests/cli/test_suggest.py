@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import openpyxl
 import pytest
-from openpyxl.chart import BarChart
 from pytest import approx
 
 FACTORS = """factors:
@@ -233,25 +232,6 @@ def test_a_workbook_keeps_every_digit_and_its_empty_cells_rescale_nothing(eluder
     line = "suggest f.yaml --results r.xlsx --target yield --size 2 --out r.xlsx"
     assert [eluder.json(line)["best"]["point"] for _ in range(2)] == [[50, "y"]] * 2
     assert openpyxl.load_workbook("r.xlsx")["about"]["B1"].value == 0.1 + 0.2
-
-
-@pytest.mark.parametrize("kind", ["formula", "chart", "remark", "merged"])
-def test_a_file_that_could_lose_something_is_left_alone(eluder, kind):
-    Path("f.yaml").write_text(GRID)
-    book, sheet = workbook()
-    if kind == "chart":
-        sheet.add_chart(BarChart(), "H1")
-    elif kind == "merged":
-        sheet.merge_cells("A4:C4")
-    else:
-        sheet["E2" if kind == "formula" else "A6"] = "=C2*2" if kind == "formula" else "Signed off"
-    book.save("r.xlsx")
-    before = Path("r.xlsx").read_bytes()
-    status, _, err = eluder.run(
-        "suggest f.yaml --results r.xlsx --target yield --size 1 --out r.xlsx"
-    )
-    assert (status, "was left as it is" in err, Path("r.xlsx").read_bytes()) == (2, True, before)
-    assert sorted(path.name for path in Path().iterdir()) == ["f.yaml", "r.xlsx"]
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
 """`eluder fit`: train an agent, or optimise a design, under a Lightning Trainer."""
 
 import math
+import shutil
 import signal
 import sys
+import tempfile
 import time
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,56 +16,90 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..._design.api import maximize_gain
-from ..._io.files import write_whole
+from ..._io.files import Writer, write_whole
 from ..._util.checks import as_count
 from ..._util.errors import warn
 from ...training import AgentModule, DesignModule
 from ..figures import draw_ascent
 from ..inputs.config import Config, quiet_lightning
 from ..inputs.experiment import build, build_agent, build_env, find_config
-from ..output import Report, check_destination, deliver
+from ..output import SUMMARY, Report, check_destination, deliver, in_turn
 
 _CHECKPOINT, _CONFIG, _FIGURE = "last.ckpt", "config.yaml", "run.png"
+_FILES = _CONFIG, _CHECKPOINT, _FIGURE
 
 
 class _Saver(Callback):
-    """Saves between steps, where the state is whole, and replaces the file in one move."""
+    """Saves between steps, where the state is whole.
 
-    def __init__(self, folder: Path, config: str, seconds: float, fresh: bool) -> None:
-        self._folder, self._config, self._seconds, self._fresh = folder, config, seconds, fresh
+    An earlier run in `out` stays untouched until this one has finished. Until then this one's
+    `folder` is a new one inside it.
+    """
+
+    def __init__(self, out: Path, config: str, seconds: float, resumes: bool) -> None:
+        self.out = self.folder = out
+        self.seconds, self._resumes = seconds, resumes
+        self._config: dict[str, Writer] = {_CONFIG: lambda path: path.write_text(config, "utf-8")}
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        # An earlier run's results must not stand beside this run's config.
-        for name in ("summary.json", _FIGURE, *[_CHECKPOINT] * self._fresh):
-            (self._folder / name).unlink(missing_ok=True)
-        write_whole({_CONFIG: lambda path: path.write_text(self._config, "utf-8")}, self._folder)
-        self._due = time.monotonic() + self._seconds
+        if not self._resumes:
+            self.out.mkdir(parents=True, exist_ok=True)
+            with in_turn(self.out / SUMMARY):
+                if any((self.out / name).exists() for name in (SUMMARY, *_FILES)):
+                    self.folder = Path(tempfile.mkdtemp(prefix="unfinished-", dir=self.out))
+                write_whole(self._config, self.folder)
+        self._due = time.monotonic() + self.seconds
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if time.monotonic() >= self._due:
             self.on_train_end(trainer)
 
     def on_train_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        if self._seconds < math.inf:
-            write_whole({_CHECKPOINT: trainer.save_checkpoint}, self._folder)
-        self._due = time.monotonic() + self._seconds
+        if self.seconds < math.inf:
+            write_whole(self._config | {_CHECKPOINT: trainer.save_checkpoint}, self.folder)
+        self._due = time.monotonic() + self.seconds
+
+    def on_exception(self, *_: Any, **__: Any) -> None:
+        if self.folder != self.out and not (self.folder / _CHECKPOINT).exists():
+            shutil.rmtree(self.folder)  # it holds nothing to resume
+
+    def deliver(self, report: Report, options: Namespace) -> None:
+        """Write the finished run, in the place of any earlier one."""
+        apart, saved = self.folder != self.out, self.folder / _CHECKPOINT
+        if apart and not options.overwrite:
+            raise ValueError(f"Another run began in {self.out} first. This is in {self.folder}.")
+        report.files |= self._config
+        if saved.exists():
+            report.files[_CHECKPOINT] = lambda path: shutil.copyfile(saved, path)
+        deliver(report, options)
+        if _CHECKPOINT not in report.files:
+            (self.out / _CHECKPOINT).unlink(missing_ok=True)
+        if apart:
+            shutil.rmtree(self.folder)
 
 
 def run(options: Namespace) -> None:
-    with quiet_lightning():
-        config = _read(options)
-        seed = as_count(config.values["seed"], "seed")
-        module: AgentModule | DesignModule
-        if config.values["design"] is None:
-            env = build_env(config.values["env"], seed)
-            module = AgentModule(build_agent(config.values["agent"], env, seed), env, seed=seed)
-        else:
-            module = build(DesignModule, "design", config.values["design"], seed=seed)
-        _train(module, config, options)
-    report = _agent_report(module) if isinstance(module, AgentModule) else _design_report(module)
-    report.data["config"] = config.experiment()
-    deliver(report, options)
+    resumes = options.resume and options.out is not None and options.out.is_dir()
+    with in_turn(options.out / _CHECKPOINT) if resumes else nullcontext():
+        with quiet_lightning():
+            config = _read(options)
+            module = _build(config)
+            saver = _saver(module, config, options)
+            _train(module, config, saver, options)
+        report = (
+            _agent_report(module) if isinstance(module, AgentModule) else _design_report(module)
+        )
+        report.data["config"] = config.experiment()
+        (deliver if saver is None else saver.deliver)(report, options)
+
+
+def _build(config: Config) -> AgentModule | DesignModule:
+    seed = as_count(config.values["seed"], "seed")
+    if config.values["design"] is not None:
+        design: DesignModule = build(DesignModule, "design", config.values["design"], seed=seed)
+        return design
+    env = build_env(config.values["env"], seed)
+    return AgentModule(build_agent(config.values["agent"], env, seed), env, seed=seed)
 
 
 def _read(options: Namespace) -> Config:
@@ -72,6 +109,8 @@ def _read(options: Namespace) -> Config:
     if options.resume:
         if options.out is None or not (options.out / _CONFIG).is_file():
             raise ValueError(f"--resume needs --out to be an earlier run's folder, with {_CONFIG}.")
+        if options.overwrite:
+            raise ValueError("--resume continues a run, and --overwrite replaces it. Pass one.")
         saved, options.overwrite = options.out / _CONFIG, True
     path = saved if options.config is None else find_config(options.config)
     if path is None:
@@ -83,7 +122,7 @@ def _read(options: Namespace) -> Config:
             f"--resume continues the run in {options.out}, but this one differs in: {changed}. "
             "Only the trainer and --steps may change."
         )
-    check_destination(options, (_CONFIG, _CHECKPOINT, _FIGURE), [] if saved else [path])
+    check_destination(options, _FILES, [] if saved else [path])
     return config
 
 
@@ -96,21 +135,38 @@ def _steps_in(checkpoint: Path) -> int:
         ) from None
 
 
-def _train(module: LightningModule, config: Config, options: Namespace) -> None:
-    out, callbacks, start = options.out, [], None
-    if out is not None:
-        seconds = options.save_every
-        try:
-            module.state_dict()
-        except NotImplementedError as error:
-            warn(f"No checkpoint will be saved. {error}")
-            seconds = math.inf
-        callbacks.append(_Saver(out, config.text(), seconds, not options.resume))
-        if options.resume and (out / _CHECKPOINT).exists():
-            start = out / _CHECKPOINT
-            done, wanted = _steps_in(start), config.values["trainer.max_steps"]
-            if 0 <= wanted < done:
-                raise ValueError(f"{start} is at step {done}, past {wanted}. Raise --steps.")
+def _saver(module: LightningModule, config: Config, options: Namespace) -> _Saver | None:
+    if options.out is None:
+        return None
+    seconds = options.save_every
+    try:
+        module.state_dict()
+    except NotImplementedError as error:
+        warn(f"No checkpoint will be saved. {error}")
+        seconds = math.inf
+    return _Saver(options.out, config.text(), seconds, options.resume)
+
+
+def _start(out: Path, wanted: int) -> Path | None:
+    """The checkpoint to resume from. None for a run that was stopped before its first."""
+    start = out / _CHECKPOINT
+    if not start.exists():
+        if (out / SUMMARY).exists():
+            raise ValueError(
+                f"{out} holds a finished run, but no {_CHECKPOINT} to continue it from. Put that "
+                f"file back, or repeat the run with --config {out / _CONFIG} and another --out."
+            )
+        return None
+    if 0 <= wanted < (done := _steps_in(start)):
+        raise ValueError(f"{start} is at step {done}, past {wanted}. Raise --steps.")
+    return start
+
+
+def _train(
+    module: LightningModule, config: Config, saver: _Saver | None, options: Namespace
+) -> None:
+    out, callbacks = options.out, [saver] if saver else []
+    start = _start(out, config.values["trainer.max_steps"]) if options.resume else None
     show = sys.stdout.isatty() if options.progress is None else options.progress
     handler, trainer = signal.getsignal(signal.SIGINT), None
     try:
@@ -126,8 +182,11 @@ def _train(module: LightningModule, config: Config, options: Namespace) -> None:
             raise
         advice = ""
         # Not a new checkpoint: the interrupt may have come half-way through an update.
-        if out is not None and (out / _CHECKPOINT).exists():
-            advice = f"; add --resume to continue from step {_steps_in(out / _CHECKPOINT)}"
+        if saver and (saved := saver.folder / _CHECKPOINT).exists():
+            how = (
+                "add --resume" if saver.folder == out else f"run fit --resume --out {saver.folder}"
+            )
+            advice = f"; {how} to continue from step {_steps_in(saved)}"
         raise KeyboardInterrupt(f"stopped at step {trainer.global_step}{advice}") from None
 
 

@@ -1,36 +1,41 @@
 """`eluder suggest`: the next runs of a campaign, from its results so far."""
 
 import math
-import os
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from ..._io.files import write_whole
-from ..._io.tables.append import append_rows
 from ..._io.tables.cells import Cell, key_of, text_of
-from ..._io.tables.files import is_same_file
 from ..._io.tables.layout import spans
-from ..._io.tables.write import Style, write_table
 from ..._util.errors import warn
 from ..campaign import Campaign
 from ..inputs.matching import Identifiers
 from ..inputs.runs import ESTIMATES, Runs, load_domain, read_runs
 from ..inputs.source import Source
-from ..output import MOST_COLUMNS_SHOWN, Report, brief, require_writable
+from ..output import MOST_COLUMNS_SHOWN, Report, brief
+from ..runs_file import open_runs_file
 
-_ENDINGS = ".csv", ".tsv", ".txt", ".xlsx"
 _MOST_WARNINGS = 5
 
 
 def run(options: Namespace) -> None:
-    in_place = _check_destination(options)
-    source = load_domain(options)
-    runs = read_runs(source, options)
-    if in_place and runs.is_source:
-        raise ValueError(f"--out is {options.out}, the table of candidates. Choose another file.")
+    # Written before it is shown, so that nobody starts a run that the file does not record.
+    with open_runs_file(options) as out:
+        source = load_domain(options)
+        runs = read_runs(source, options)
+        if out and out.in_place and runs.is_source:
+            raise ValueError(f"--out is {out.path}, the table of candidates. Choose another file.")
+        report, header, rows = _suggest(source, runs, options)
+        done = out and out.write(header, rows, source.table, runs)
+    print(report.json() if options.json else report.summary(), flush=True)
+    if done and not options.json:
+        print(f"\n{done}")
+
+
+def _suggest(
+    source: Source, runs: Runs, options: Namespace
+) -> tuple[Report, list[str], list[list[Cell]]]:
     doubts = [f"{doubt}. It counts as written" for _, doubt in sorted(runs.placed.doubts.items())]
     for doubt in doubts[:_MOST_WARNINGS]:
         warn(f"{doubt}; correct it if that is a slip.")
@@ -56,36 +61,7 @@ def run(options: Namespace) -> None:
         if source.table is not None:  # its first columns tell which candidate is meant
             del shown[MOST_COLUMNS_SHOWN : header.index(options.target)]
         report.show([[text_of(row[i]) for i in shown] for row in [header, *rows]])
-    try:  # print first, so that a full disk does not cost the user the result
-        print(report.json() if options.json else report.summary(), flush=True)
-    finally:
-        done = _write(header, rows, source, runs, options, in_place) if options.out else None
-    if done and not options.json:
-        print(f"\n{done}")
-
-
-def _check_destination(options: Namespace) -> bool:
-    """Whether the runs are to be added to the results file."""
-    out: Path | None = options.out
-    if out is None:
-        return False
-    if out.is_dir():
-        raise ValueError(f"--out is {out}, a folder. Name a file, such as {out / 'next.csv'}.")
-    require_writable(out, out.parent)
-    if out.exists() and not os.access(out, os.W_OK):
-        raise ValueError(f"--out is {out}, which is read-only. Choose another file.")
-    if is_same_file(out, options.results):
-        return True
-    if is_same_file(out, options.data):
-        raise ValueError(f"{out} is an input of this run. Choose another --out file.")
-    if out.suffix.lower() not in _ENDINGS:
-        raise ValueError(f"--out is {out}. Name a file that ends in {', '.join(_ENDINGS)}.")
-    if out.exists() and not options.overwrite:
-        raise ValueError(
-            f"{out} already exists. If it holds your results, pass it as --results too, and the "
-            "runs are added to it. Otherwise choose another --out, or pass --overwrite."
-        )
-    return False
+    return report, header, rows
 
 
 def _estimates(campaign: Campaign, points: Tensor) -> list[list[float | None]]:
@@ -223,35 +199,3 @@ def _table(
     return [*names, target, *ESTIMATES], [
         [*row, None, *pair] for row, pair in zip(rows, estimates, strict=True)
     ]
-
-
-def _write(
-    header: list[str],
-    rows: list[list[Cell]],
-    source: Source,
-    runs: Runs,
-    options: Namespace,
-    in_place: bool,
-) -> str:
-    """In the style of the results, into which the rows will go. Returns what was done."""
-    out, like = options.out, runs.table if runs.table is not None else source.table
-    delimiter = ";" if options.decimal == "," else ","
-    if like is not None and like.delimiter not in (None, " "):
-        delimiter = like.delimiter or delimiter
-    decimal = options.decimal or (like is not None and like.decimal) or ".,"[delimiter == ";"]
-    if not in_place or runs.table is None:
-        delimiter = "\t" if out.suffix.lower() == ".tsv" else delimiter
-        out.parent.mkdir(parents=True, exist_ok=True)
-        style = Style(delimiter, decimal)
-        files = {out.name: lambda path: write_table(path, header, rows, style)}
-        write_whole(files, out.parent)
-        return f"Wrote {out}"
-    keys = [None if name in runs.placed.foreign else key_of(name) for name in header]
-    places = [keys.index(key) if key in keys else None for key in map(key_of, runs.table.names)]
-    if rows:
-        added = [[None if place is None else row[place] for place in places] for row in rows]
-        append_rows(out, runs.table, runs.style, added, decimal)
-    lacking = " or ".join(name for name in ESTIMATES if not runs.table.has(name))
-    return f"Added {len(rows)} to the runs in {out}" + f", which has no column {lacking}" * bool(
-        lacking
-    )

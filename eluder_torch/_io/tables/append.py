@@ -1,80 +1,50 @@
-"""Add rows to the end of a user's own table, or leave it as it is."""
+"""Copy a user's own table with rows added at its end, or refuse."""
 
 import re
-import shutil
 import warnings
-import zipfile
 from pathlib import Path
+from xml.parsers.expat import ExpatError
 
-from ..files import write_whole
-from .cells import Cell, is_stored_number, text_of
+from .cells import Cell, text_of
 from .files import ReadOptions
 from .table import Table, read_table
-from .write import Style, as_lines, fill_sheet
-
-# The parts of a workbook that openpyxl writes back. It drops or redraws charts and pictures.
-_KEPT_PARTS = re.compile(
-    r".*/|.*\.rels|\[Content_Types]\.xml|docProps/.*"
-    r"|xl/(workbook|styles|sharedStrings|theme/\w+|worksheets/\w+)\.xml"
-)
+from .write import Style, as_lines
 
 
-def append_rows(
-    path: Path, table: Table, options: ReadOptions, rows: list[list[Cell]], decimal: str
+def write_extended(
+    copy: Path, table: Table, options: ReadOptions, rows: list[list[Cell]], style: Style
 ) -> None:
-    """`table` is `path` as read with `options`, and `rows` have its columns."""
-
-    def write(copy: Path) -> None:
-        if table.delimiter is None:
-            _extend_workbook(path, copy, table, rows)
-        else:
-            _extend_text(path, copy, Style(table.delimiter, decimal, table.encoding), rows)
-        if not _reads_back(copy, table, options, rows):
-            raise _refusal(path, "rows added at its end would not be read as part of its table")
-        shutil.copymode(path, copy)
-
-    real = path.resolve()
-    write_whole({real.name: write}, real.parent)
-
-
-def _refusal(path: Path, why: str) -> ValueError:
-    return ValueError(
-        f"{path} was left as it is, since {why}. Choose another --out file, and paste its rows in."
-    )
-
-
-def _extend_text(path: Path, copy: Path, style: Style, rows: list[list[Cell]]) -> None:
-    assert style.encoding is not None
-    codec = style.encoding.codec.replace("ascii", "utf-8")
-    text, lines = path.read_bytes().decode(codec).rstrip("\x1a"), as_lines(rows, style)
-    ending = found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
-    text += ending * (not text.endswith(("\r", "\n"))) + lines.replace("\r\n", ending)
+    """`table` was read with `options`, and `rows` have its columns."""
+    path = Path(table.source)
     try:
-        copy.write_bytes(text.encode(codec))
+        if table.sheet is None:
+            copy.write_bytes(_extended_text(path.read_bytes(), rows, style))
+        else:
+            from .workbook_rows import extend_workbook  # openpyxl is slow to import
+
+            extend_workbook(path, copy, table.sheet, rows)
+        if not _reads_back(copy, table, options, rows):
+            raise ValueError("rows added at its end would not be read as part of its table")
+    except (ValueError, ExpatError) as why:
+        raise ValueError(
+            f"{path} was left as it is, since {why}. Choose another --out file, and paste its "
+            "rows in."
+        ) from None
+
+
+def _extended_text(data: bytes, rows: list[list[Cell]], style: Style) -> bytes:
+    codec = style.encoding.codec if style.encoding else "utf-8"
+    text, lines = data.decode(codec), as_lines(rows, style)
+    body = text.rstrip("\x1a")  # DOS programs end a file with this mark, which must stay last
+    ending = found[0] if (found := re.search(r"\r\n?|\n", body)) else "\n"
+    lines = ending * (not body.endswith(("\r", "\n"))) + lines.replace("\r\n", ending)
+    try:
+        added, mark = lines.encode(codec), text[len(body) :].encode(codec)
     except UnicodeEncodeError as error:
-        raise _refusal(path, f"its encoding, {codec}, has no {text[error.start]!r}") from None
-
-
-def _extend_workbook(path: Path, copy: Path, table: Table, rows: list[list[Cell]]) -> None:
-    import openpyxl
-
-    with zipfile.ZipFile(path) as archive:
-        plain = all(map(_KEPT_PARTS.fullmatch, archive.namelist()))
-    with warnings.catch_warnings(record=True) as dropped:
-        warnings.simplefilter("always", UserWarning)
-        book = openpyxl.load_workbook(path, rich_text=True)
-    cells = [cell for sheet in book.worksheets for row in sheet.rows for cell in row]
-    formulas = (cell.data_type == "f" for cell in cells)
-    if not plain or any(w.category is UserWarning for w in dropped) or any(formulas):
-        raise _refusal(path, "saving it could lose charts, comments or the values of formulas")
-    sheet = book[str(table.sheet)]
-    last = max(n for n, row in enumerate(sheet.values, 1) if any(map(text_of, row)))
-    if any(a.max_row > last and a.min_row <= last + len(rows) for a in sheet.merged_cells.ranges):
-        raise _refusal(path, "it has merged cells where the rows would go")
-    for cell in (cell for cell in cells if is_stored_number(cell.value)):
-        cell.value, cell.data_type = repr(cell.value), "n"  # or openpyxl keeps only 16 digits
-    fill_sheet(sheet, rows, last + 1)
-    book.save(copy)
+        raise ValueError(
+            f"its encoding, {codec}, has no {lines[error.start]!r}, which UTF-8 has"
+        ) from None
+    return data.removesuffix(mark) + added + mark
 
 
 def _reads_back(copy: Path, table: Table, options: ReadOptions, rows: list[list[Cell]]) -> bool:

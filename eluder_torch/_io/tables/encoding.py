@@ -26,6 +26,11 @@ class Encoding:
     # Names and labels are made plain for matching, which a code page may have no bytes for.
     as_typed: dict[str, str] = field(default_factory=dict)
 
+    def holds(self, text: str) -> bool:
+        for plain, typed in self.as_typed.items():
+            text = text.replace(plain, typed)
+        return text.encode(self.codec, "ignore").decode(self.codec) == text
+
 
 def decode(data: bytes, path: Path, named: str | None) -> tuple[str, Encoding]:
     found = named or _detect(data, path)

@@ -56,6 +56,8 @@ class Grid:
     hidden_columns: set[int] = field(default_factory=set)  # by position from 0
     sheet: str | None = None
     encoding: Encoding | None = None
+    # By column, the row of its first formula that has no value.
+    uncomputed: dict[int, int] = field(default_factory=dict)
 
 
 def is_same_file(path: Path, other: Path | str | None) -> bool:
@@ -75,18 +77,20 @@ def _unzipped_size(path: Path) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, Encoding]:
+def _read_bytes(path: Path) -> bytes:
     _require_size(path, path.stat().st_size, MOST_TEXT_BYTES, "Save it as .npy, or use fewer rows.")
     with path.open("rb") as stream:
         data = stream.read(MOST_TEXT_BYTES + 1)  # a pipe has no size to check
     _require_size(path, len(data), MOST_TEXT_BYTES, "Save it as .npy, or use fewer rows.")
-    text, found = decode(data, path, encoding)
-    if found.assumed and (word := _ACCENTED.search(text)):
-        warn(
-            f"{path.name} is not Unicode, and was read as Windows-1252, which gives {word[0]!r}. "
-            "If that is wrong, name its --encoding, such as cp1250 or cp1251."
-        )
-    return text, found
+    return data
+
+
+def read_text(path: Path, encoding: str | None = None) -> tuple[str, Encoding]:
+    """A YAML file. That is Unicode, so the tables' `encoding` holds only for one that is not."""
+    text, found = decode(data := _read_bytes(path), path, None)
+    if found.assumed and encoding is None:
+        raise ValueError(f"{path} is not Unicode text. Save it as UTF-8.")
+    return decode(data, path, encoding) if found.assumed else (text, found)
 
 
 def _split(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[Cell]]]:
@@ -159,7 +163,12 @@ def _gslib(text: str) -> Grid | None:
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Grid:
-    text, encoding = read_text(path, options.encoding)
+    text, encoding = decode(_read_bytes(path), path, options.encoding)
+    if encoding.assumed and (word := _ACCENTED.search(text)):
+        warn(
+            f"{path.name} is not Unicode, and was read as Windows-1252, which gives {word[0]!r}. "
+            "If that is wrong, name its --encoding, such as cp1250 or cp1251."
+        )
     grid = _text_grid(text, path, options)
     if not text.isascii():
         typed = dict.fromkeys(cell.strip(" ") for _, cells in grid.rows for cell in cells)
@@ -212,7 +221,17 @@ def _scales(number_format: str) -> bool:
     return "%" in re.sub(r'"[^"]*"|[\\_*].', "", number_format)
 
 
-def _sheet_grid(sheet: Any) -> Grid:
+def _is_uncomputed(cell: ElementTree.Element, zero_is_placeholder: bool) -> bool:
+    """Whether a cell holds a formula that no spreadsheet program has worked out yet."""
+    if cell.find("{*}f") is None or cell.get("t") == "inlineStr":
+        return False
+    value = cell.findtext("{*}v")
+    return (not value and cell.get("t") != "str") or (zero_is_placeholder and value == "0")
+
+
+def _sheet_grid(sheet: Any, zero_is_placeholder: bool) -> Grid:
+    from openpyxl.utils.cell import coordinate_to_tuple
+
     grid, cells = Grid([], None, sheet=sheet.title), 0
     sheet.reset_dimensions()  # some programs write a wrong size
     for number, row in enumerate(sheet.iter_rows(), 1):
@@ -228,11 +247,38 @@ def _sheet_grid(sheet: Any) -> Grid:
             if element.tag.endswith("}row"):
                 number = int(float(element.get("r", number + 1)))
                 grid.hidden_rows.update([number] * hidden)
+                column = 0
+                for cell in element:
+                    place = cell.get("r")
+                    column = coordinate_to_tuple(place)[1] if place else column + 1
+                    if len(cell) and _is_uncomputed(cell, zero_is_placeholder):
+                        grid.uncomputed.setdefault(column - 1, number)
                 element.clear()
             elif element.tag.endswith("}col") and hidden:
                 first, last = (min(int(element.attrib[end]), 2**14) for end in ("min", "max"))
                 grid.hidden_columns.update(range(first - 1, last))
     return grid
+
+
+def _awaits_calculation(archive: zipfile.ZipFile) -> bool:
+    """XlsxWriter stores 0 for every formula, and asks whoever opens the file to compute them."""
+    book = archive.read(name) if (name := "xl/workbook.xml") in archive.namelist() else b""
+    return re.search(rb"""fullCalcOnLoad=["'](1|true)""", book) is not None
+
+
+def _require_computed(grid: Grid, path: Path, expected: Expected | None) -> None:
+    """Such a cell would pass for a gap or a 0. Results are read from their named columns alone."""
+    from openpyxl.utils.cell import get_column_letter
+
+    read = set(grid.uncomputed)
+    if expected is not None:
+        read &= {i for _, cells in grid.rows[:100] for i in expected.named(cells).values()}
+    for column in sorted(read):
+        raise ValueError(
+            f"{path}, cell {get_column_letter(column + 1)}{grid.uncomputed[column]} is a formula "
+            "with no saved value. Open the workbook in a spreadsheet program, recalculate it and "
+            "save it."
+        )
 
 
 def read_workbook(path: Path, options: ReadOptions) -> Grid:
@@ -244,7 +290,8 @@ def read_workbook(path: Path, options: ReadOptions) -> Grid:
         with path.open("rb") as stream, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about styles and other things that we do not read
             book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            sheets = {sheet.title: _sheet_grid(sheet) for sheet in book.worksheets}
+            placeholders = _awaits_calculation(zipfile.ZipFile(stream))
+            sheets = {sheet.title: _sheet_grid(sheet, placeholders) for sheet in book.worksheets}
     except Exception as error:  # openpyxl lets the errors of its zip and XML readers through
         raise ValueError(f"{path} cannot be read as .xlsx ({error}). Save it again.") from error
     hidden = [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"]
@@ -259,6 +306,7 @@ def read_workbook(path: Path, options: ReadOptions) -> Grid:
         usable = [name for name in shown if expected.most_named(sheets[name].rows) > 1]
     others = f" (hidden: {', '.join(map(repr, hidden))})" if hidden else ""
     name = _choose(path, "sheet", list(sheets), usable, options, others)
+    _require_computed(sheets[name], path, expected)
     if len(sheets) > 1:
         sheets[name].notes.append(f"read the sheet {name!r} of {path.name}{others}")
     return sheets[name]

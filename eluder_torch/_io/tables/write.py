@@ -3,15 +3,18 @@
 import csv
 import io
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .cells import FORMULA_STARTS, Cell, is_stored_number, parse_number, text_of
+from .cells import FORMULA_STARTS, Cell, parse_number, text_of
 from .encoding import Encoding
 from .table import Table
+
+_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass(frozen=True)
@@ -75,19 +78,16 @@ def _write_workbook(path: Path, rows: list[list[Cell]]) -> None:
     book = openpyxl.Workbook()
     sheet: Any = book.active
     sheet.title = "design"
-    fill_sheet(sheet, rows, 1)
-    book.save(path)
-
-
-def fill_sheet(sheet: Any, rows: list[list[Cell]], first_row: int) -> None:
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-
-    for row_number, row in enumerate(rows, first_row):
-        for column_number, value in enumerate(map(_plain, row), 1):
-            if isinstance(value, str):
-                value = ILLEGAL_CHARACTERS_RE.sub("\ufffd", value)
+    for row_number, row in enumerate(rows, 1):
+        for column_number, value in enumerate(map(for_workbook, row), 1):
             cell = sheet.cell(row_number, column_number, value)
             if isinstance(value, str):
                 cell.data_type = "s"
-            elif is_stored_number(value):  # a format left in the cell could show 45 as 4500%
-                cell.number_format = "General"
+    book.save(path)
+
+
+def for_workbook(cell: Cell) -> Cell:
+    cell = _plain(cell)
+    if isinstance(cell, float) and math.isinf(cell):
+        return str(cell)
+    return _NOT_IN_XML.sub("\ufffd", cell) if isinstance(cell, str) else cell

@@ -29,7 +29,7 @@ class Stopwatch(lightning.Callback):
         self.inside = self.total = self.depth = 0
         hooks = [name for name in vars(et.training.EluderMonitor) if name.startswith("on_")]
         self.originals = [(et.training.EluderMonitor, name) for name in hooks]
-        self.originals += [(RecentRows, "_keep"), (Padding, "_note")]
+        self.originals += [(RecentRows, "_keep"), (Padding, "_enter"), (Padding, "_leave")]
         self.originals = [(kind, name, getattr(kind, name)) for kind, name in self.originals]
 
     def timed(self, function):

@@ -6,7 +6,6 @@ the user's parameters and nothing, an exception included, can change the user's 
 
 import copy
 import functools
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.devices import for_float64
+from .._util.module_copy import ModuleCopy
 from .hidden import hidden_networks, in_eval_mode
 from .profiles import GAUSSIAN, Profile, matern_profile
 
@@ -26,7 +26,6 @@ with warnings.catch_warnings():
     from linear_operator.operators import DiagLinearOperator as DiagLinearOperator
 
 _kernels = gpytorch.kernels
-_BINDING = (types.MethodType, functools.partial)
 
 
 def behaves_as(kernel: nn.Module, base: Any) -> bool:
@@ -59,61 +58,21 @@ def make_shadow(
 
     A frozen copy is detached from later changes to the original.
     """
-    copies: dict[int, nn.Module] = {}
-    bound: list[tuple[dict[str, Any], str]] = []
 
-    def cast(tensor: Tensor | None, fresh: bool) -> Tensor | None:
-        if tensor is None:
-            return None
-        if swap is not None:
-            return swap(tensor)
+    def cast(tensor: Tensor) -> Tensor:
         dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
-        return for_float64(tensor.detach() if frozen else tensor).to(device, dtype, copy=fresh)
+        # Always a copy, since a forward pass may update it, as BatchNorm's does.
+        return for_float64(tensor.detach() if frozen else tensor).to(device, dtype, copy=True)
 
-    def visit(source: nn.Module | None) -> nn.Module | None:
-        if source is None:
-            return None
-        if type(source).__name__ == "OptimizedModule":  # compiled code is bound to the original
-            return visit(source._modules["_orig_mod"])
-        if isinstance(source, torch.jit.ScriptModule):  # its state is not in its __dict__
-            return _frozen_script(source, device) if frozen else source
-        if id(source) not in copies:
-            copies[id(source)] = object.__new__(type(source))
-            state = vars(copies[id(source)])
-            for name, value in vars(source).items():
-                state[name] = cast(value, frozen) if type(value) is Tensor else value
-                if type(value) in _BINDING:
-                    bound.append((state, name))
-            state["_compiled_call_impl"] = None
-            state["_parameters"] = {n: cast(p, frozen) for n, p in source._parameters.items()}
-            # Always copied, because a forward pass may update them, as BatchNorm's does.
-            state["_buffers"] = {n: cast(b, True) for n, b in source._buffers.items()}
-            state["_modules"] = {n: visit(child) for n, child in source._modules.items()}
-        return copies[id(source)]
-
-    shadow: Any = visit(module)
-    for state, name in bound:
-        state[name] = _rebound(state[name], copies)
+    shadow = ModuleCopy(module, swap or cast, lambda s: _frozen_script(s, device) if frozen else s)
     # Under dropout or batch statistics, features are no function of the point, and no bound holds.
-    for part in copies.values() if frozen else ():
+    for part in shadow.modules if frozen else ():
         if not isinstance(part, gpytorch.Module):
             part.training = False
         if networks := hidden_networks(part):
             state, name = vars(part), str(part._holds)
             state[name] = functools.partial(in_eval_mode, state[name], networks)
-    copies.clear()  # `visit` refers to itself, so it would keep them until garbage is collected
-    bound.clear()
-    return shadow
-
-
-def _rebound(value: Any, copies: dict[int, nn.Module]) -> Any:
-    """A method or a partial function that works on the copies, where it worked on originals."""
-    if type(value) is types.MethodType and id(value.__self__) in copies:
-        return types.MethodType(value.__func__, copies[id(value.__self__)])
-    if type(value) is functools.partial:
-        function, *args = (_rebound(part, copies) for part in (value.func, *value.args))
-        return functools.partial(function, *args, **value.keywords)
-    return copies.get(id(value), value)
+    return shadow.root
 
 
 def _frozen_script(source: nn.Module, device: torch.device) -> nn.Module:

@@ -29,6 +29,7 @@ from .gradients import Gradients
 from .head import head_forward
 from .isolation import borrowed, seeded
 from .layers import Reduce
+from .padding import Mask
 
 _LEAST_SCORE = 1e-100  # stands for 0: such items come last, and are still told apart
 
@@ -47,6 +48,7 @@ def select_batch(
     quotas: Quotas | None = None,
     kernel: Kernel | None = None,
     reduce: Reduce = "flatten",
+    mask: Mask = None,
     normalize: Normalize = "rows",
     forward: Forward | None = None,
     batch_size: int = 256,
@@ -67,7 +69,8 @@ def select_batch(
         model: Any network. For features that are ready, `nn.Identity()` with the layer "".
         layer: A name from `model.named_modules()`, "" for the output, or `Gradients`. None is for
             a classifier that ends in an `nn.Linear`: the features are that layer's inputs, and by
-            default an item's score is its second largest class probability over the largest.
+            default an item's score is the chance of its second likeliest answer over that of the
+            likeliest. Outputs are one class of several, unless they come from a sigmoid.
         pool: A `DataLoader`, a `Dataset`, a tensor of inputs, or sparse rows from torch or SciPy.
             A loader's sampler says which items are candidates; its order and `drop_last` change
             nothing. Sparse features stay sparse, and a network gets dense batches of them.
@@ -83,6 +86,7 @@ def select_batch(
             may share one, as a number or a dict by label. Labelled items do not count.
         kernel: A GPyTorch kernel on the features. None is their inner product.
         reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
+        mask: Which tokens are real, if that is not found; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch, as a function of (model, batch).
         batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
@@ -100,7 +104,7 @@ def select_batch(
         [1, 2]
     """
     name, with_doubt = "" if layer is None else layer, layer is None and scores is None
-    extractor = Extractor(name, reduce, normalize, forward, batch_size, seed)
+    extractor = Extractor(name, reduce, mask, normalize, forward, batch_size, seed)
     if layer is None:
         extractor = replace(extractor, forward=head_forward(forward, with_doubt=with_doubt))
     size, noise = as_count(size, "size"), as_scale(noise, "noise")

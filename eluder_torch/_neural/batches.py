@@ -69,6 +69,14 @@ def tensors_in(batch: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor)]
 
 
+def named_tensors(batch: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor, with the nearest key or field above it."""
+    if isinstance(batch, Tensor):
+        yield name, batch
+    for key, part in (parts_of(batch) or {}).items():
+        yield from named_tensors(part, key if isinstance(key, str) else name)
+
+
 def leading_tensor(batch: Any) -> Tensor | None:
     """The first tensor that has rows. A loss, being a scalar, has none."""
     return next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, get_args
 
 import torch
@@ -13,9 +13,11 @@ from .._util.checks import as_count, require_choice, require_finite
 from .._util.devices import float64_device
 from .._util.modes import detached
 from .batches import Forward, Inputs, batches_of, default_forward, for_model, leading_tensor
+from .calls import require_unpacked
 from .gradients import GradientRows, Gradients
-from .isolation import untouched
+from .isolation import standing_in
 from .layers import Reduce, Reduction, Tap, find_layer, joined, layer_rows, unwrapped
+from .padding import Mask
 from .ranks import from_every_rank
 
 Normalize = Literal["none", "rows", "global", "centered"]
@@ -49,6 +51,7 @@ class Extractor:
 
     layer: str | Gradients
     reduce: Reduce
+    mask: Mask
     normalize: Normalize
     forward: Forward | None
     batch_size: int
@@ -66,6 +69,11 @@ class Extractor:
             )
         if not callable(self.reduce):
             require_choice(self.reduce, "reduce", get_args(Reduction))
+        if not (self.mask is False or isinstance(self.mask, str | None) or callable(self.mask)):
+            raise TypeError(
+                f"mask is {reprlib.repr(self.mask)}. Pass a key of the batch, a function of the "
+                "batch, or False. Put a tensor of masks in the batch, so that it is split with it."
+            )
         require_choice(self.normalize, "normalize", get_args(Normalize))
         object.__setattr__(self, "batch_size", as_count(self.batch_size, "batch_size", least=1))
         object.__setattr__(self, "seed", as_count(self.seed, "seed"))
@@ -96,26 +104,30 @@ def extract_together(
     model: nn.Module,
     inputs: Any,
     name: str,
-    prepare: Callable[[Any], Any] = lambda batch: batch,
+    prepare: Forward = lambda model, batch: batch,
 ) -> list[Extracted]:
     """Raw features for extractors that differ only in `layer`. Named layers share one pass."""
-    model, options = unwrapped(model), extractors[0]
-    forward = options.forward or default_forward
+    options = extractors[0]
     batches: Any = batches_of(inputs, name, options.batch_size)
     parts: list[list[Tensor]] = [[] for _ in extractors]
     taps, gradients = {}, {}
-    with untouched(model, options.seed), closing(batches):
+    with standing_in(unwrapped(model), options.seed) as stand_in, closing(batches):
+        model, forward = stand_in.model, stand_in.counterpart(options.forward or default_forward)
+        reduce = stand_in.counterpart(options.reduce)
         for index, extractor in enumerate(extractors):
-            if isinstance(extractor.layer, Gradients):
-                gradients[index] = GradientRows(model, extractor.layer, forward, options.seed)
+            if isinstance(layer := extractor.layer, Gradients):
+                layer = replace(layer, output=stand_in.counterpart(layer.output))
+                gradients[index] = GradientRows(model, layer, forward, options.seed)
             else:
-                taps[index] = Tap(model, extractor.layer, options.reduce)
+                taps[index] = Tap(model, layer, reduce, options.mask)
         for given in batches:
-            first, batch = leading_tensor(given), prepare(given)
-            found = {i: rows_of(for_model(batch, model)) for i, rows_of in gradients.items()}
-            if taps:
-                tapped = layer_rows(model, [*taps.values()], forward, for_model(batch, model))
-                found.update(zip(taps, tapped, strict=True))
+            require_unpacked(given)
+            with stand_in.running():
+                first, batch = leading_tensor(given), prepare(model, given)
+                found = {i: rows_of(for_model(batch, model)) for i, rows_of in gradients.items()}
+                if taps:
+                    tapped = layer_rows(model, [*taps.values()], forward, for_model(batch, model))
+                    found.update(zip(taps, tapped, strict=True))
             device = "cpu" if first is None else float64_device(first.device)
             for index, rows in found.items():
                 parts[index].append(rows.to(device).double())
@@ -144,6 +156,7 @@ def extract_features(
     inputs: Inputs,
     *,
     reduce: Reduce = "flatten",
+    mask: Mask = None,
     normalize: Normalize = "none",
     forward: Forward | None = None,
     batch_size: int = 256,
@@ -151,8 +164,8 @@ def extract_features(
 ) -> Tensor:
     """Return a layer's outputs, or the network's gradients, as one row for each input.
 
-    The network runs in evaluation mode, without autocast. It, its gradients, the loader and the
-    random generators are left as they were.
+    A copy of the network runs, in evaluation mode and without autocast. The network, its gradients,
+    the loader and the random generators are left as they were.
 
     Args:
         model: Any network.
@@ -163,7 +176,10 @@ def extract_features(
             or a `DataLoader`.
         reduce: For outputs with more than two dimensions: "flatten"; "spatial_mean" for
             (n, channels, …); "token_mean", "first_token" or "last_token" for (n, tokens, width),
-            which skip what an attention mask marks as padding; or a function of the output.
+            which skip padding; or a function of the output.
+        mask: The real tokens, as a key of the batch or a function of the batch that gives booleans
+            (n, tokens). False says that there is no padding. By default the model's own mask is
+            followed where it is certain to be that layer's, and the call is refused where not.
         normalize: "none"; "rows" gives each row norm 1; "global" scales all rows by one factor to
             a mean squared norm of 1; "centered" subtracts their mean before that.
         forward: How to run a batch, as a function of (model, batch), which gets the batch in the
@@ -182,5 +198,5 @@ def extract_features(
         >>> et.neural.extract_features(model, "1", images, reduce="spatial_mean").shape
         torch.Size([10, 4])
     """
-    extractor = Extractor(layer, reduce, normalize, forward, batch_size, seed)
+    extractor = Extractor(layer, reduce, mask, normalize, forward, batch_size, seed)
     return extractor.finished(extractor.raw(model, inputs, "inputs").rows, "inputs")

@@ -1,5 +1,6 @@
 """What a classifier's last linear layer sees of each input, and how much it doubts its answer."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,14 +17,14 @@ _REMEDY = "Name the layer that gives the features, and pass the model's uncertai
 def head_forward(forward: Forward | None, *, with_doubt: bool) -> Callable[[Any, Any], Tensor]:
     """A forward pass that gives the head's inputs (n, p), and if wanted the doubt as a last column.
 
-    The doubt is the second largest probability over the largest, so between 0 and 1.
+    The doubt is the chance of the second likeliest answer over that of the likeliest.
     """
 
     def rows(model: nn.Module, batch: Any) -> Tensor:
         last: list[Tensor] = []
 
         def keep(layer: nn.Module, inputs: Any, keywords: Any, output: Tensor) -> None:
-            last[:] = (*inputs, *keywords.values())[0], output
+            last[:] = (*inputs, *keywords.values())[0], output.clone()  # the next may overwrite it
 
         with ExitStack() as hooks:
             for layer in (part for part in model.modules() if isinstance(part, nn.Linear)):
@@ -35,23 +36,36 @@ def head_forward(forward: Forward | None, *, with_doubt: bool) -> Callable[[Any,
                 f"layer is None, so {type(model).__name__} must end in an nn.Linear on one row for "
                 f"each input, but {found}. {_REMEDY}"
             )
-        features, logits = (for_float64(tensor).double() for tensor in last)
-        return torch.cat([features, _doubt(logits, output)], 1) if with_doubt else features
+        features = for_float64(last[0]).double()
+        return torch.cat([features, _doubt(model, last[1], output)], 1) if with_doubt else features
 
     return rows
 
 
-def _doubt(logits: Tensor, output: Any) -> Tensor:
-    if logits.shape[1] < 2 or not any(_follows(logits, tensor) for tensor in tensors_in(output)):
-        raise ValueError(
-            f"layer is None, but the last nn.Linear's output, of shape {tuple(logits.shape)}, is "
-            f"not the logits of two classes or more that the model returns. {_REMEDY}"
-        )
-    return logits.topk(2).values.diff().exp()
+def _doubt(model: nn.Module, head: Tensor, output: Any) -> Tensor:
+    """What the model makes of its `head`'s output shows what that means."""
+    logits, tolerance = for_float64(head).double(), 16 * max(torch.finfo(head.dtype).eps, 1e-7)
+    returned = [x.to(logits.device).double() for x in tensors_in(output) if x.shape == head.shape]
 
+    def close(x: Tensor, y: Tensor) -> bool:
+        return bool(((x - y).abs() <= tolerance * y.abs().clamp_min(1))[finite].all())
 
-def _follows(logits: Tensor, output: Tensor) -> bool:
-    """Whether `output` has the same winners, as it does after a softmax or a temperature."""
-    if output.shape != logits.shape:
-        return False
-    return not (output.gather(1, logits.argmax(1, keepdim=True).to(output.device)) < output).any()
+    finite = logits.isfinite().all(1)  # the other rows are refused later, by their item
+    problem = getattr(getattr(model, "config", None), "problem_type", None)  # as in transformers
+    sigmoid = any(close(x, logits.sigmoid()) for x in returned)
+    if sigmoid or problem == "multi_label_classification":
+        return logits.abs().amin(1, keepdim=True).neg().exp()  # the next answer flips one label
+    for x in returned if logits.shape[1] > 1 and problem != "regression" else ():
+        if not close(x.gather(1, logits.argmax(1, keepdim=True)), x.amax(1, keepdim=True)):
+            continue
+        top, one = x.topk(2).values, x.new_ones(len(x))
+        temperature = (logits[finite].norm() / x[finite].norm()).nan_to_num(1.0)
+        if close(x.sum(1), one) and (x[finite] >= 0).all():  # after a softmax
+            return (top[:, 1:] / top[:, :1]).where(finite[:, None], math.nan)
+        if close(x.logsumexp(1).exp(), one) or close(x * temperature, logits):
+            return top.diff().exp().where(finite[:, None], math.nan)
+    raise ValueError(
+        f"layer is None, but the last nn.Linear's output, of shape {tuple(head.shape)}, is not the "
+        "logits of two classes or more that the model returns as they are, or through a softmax "
+        f"or a sigmoid. {_REMEDY}"
+    )

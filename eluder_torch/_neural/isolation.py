@@ -4,6 +4,7 @@ import copy
 import itertools
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,8 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
+
+from .._util.module_copy import ModuleCopy
+
+_IN_TURN = threading.RLock()  # the global generators, and torch's switches, belong to all threads
 
 
 class Hook(partial[None]):
@@ -22,7 +30,7 @@ class Hook(partial[None]):
         return Hook, (_ignore,)
 
 
-def _ignore(*call: Any) -> None:
+def _ignore(*call: Any, **options: Any) -> None:
     """Pickled networks name this and `Hook`, so both must stay in this module."""
 
 
@@ -53,68 +61,119 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators for a while, so that what is drawn repeats and costs nothing."""
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
     devices = [device] if device is not None and device.type == "cuda" else []
-    try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
+    with _IN_TURN, torch.random.fork_rng(devices, device_type="cuda"):
+        python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+        try:
             random.seed(seed)
             np.random.seed(seed % 2**32)  # noqa: NPY002
             torch.default_generator.manual_seed(seed % 2**64)
             for gpu in devices:
                 torch.cuda.default_generators[gpu.index].manual_seed(seed % 2**64)
             yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)  # noqa: NPY002
+
+
+class StandIn(TorchDispatchMode):
+    """A copy of a network in evaluation mode, which shares only the memory of its weights.
+
+    A few forward passes write to their weights, as those of RWKV and of an embedding with
+    `max_norm` do. So this watches torch's operations, and saves a weight before the first write.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self, original: nn.Module) -> None:
+        super().__init__()
+        self._shared: set[UntypedStorage] = set()
+        self._saved: dict[UntypedStorage, UntypedStorage] = {}
+        self._originals, self._thread = set(map(id, original.modules())), threading.get_ident()
+        duplicate = ModuleCopy(original, self._tensor, lambda script: copy.deepcopy(script).eval())
+        self.model: nn.Module = duplicate.root
+        self.counterpart = duplicate.counterpart
+        for module in duplicate.modules:
+            module.training = False
+            if hasattr(type(module), "log_dict"):  # Lightning would add to the user's own metrics
+                vars(module)["log"] = _ignore
+            for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                hooks.update({key: _ignore for key, hook in hooks.items() if type(hook) is Hook})
+
+    def _tensor(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, nn.Parameter):
+            return tensor.detach().clone()
+        if _is_plain(tensor):
+            self._shared.add(tensor.untyped_storage())
+        if type(tensor) is not nn.Parameter:  # a quantised or sharded one has state of its own
+            return tensor
+        alias = nn.Parameter(tensor.data, tensor.requires_grad)
+        vars(alias).update(vars(tensor))
+        return alias
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (schema := getattr(func, "_schema", None)) is not None and schema.is_mutable:
+            for place, argument in enumerate(schema.arguments):
+                value = args[place] if place < len(args) else (kwargs or {}).get(argument.name)
+                if argument.alias_info and argument.alias_info.is_write:
+                    written = {x.untyped_storage() for x in tree_leaves(value) if _is_plain(x)}
+                    for storage in (written & self._shared) - self._saved.keys():
+                        self._saved[storage] = storage.clone()  # type: ignore[no-untyped-call]
+        return func(*args, **(kwargs or {}))
+
+    def restore_weights(self) -> None:
+        for storage, saved in self._saved.items():
+            storage.copy_(saved)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Let the copy run eagerly and in its weights' own precision, and the original not."""
+        device, _ = placement(self.model)
+        with ExitStack() as stack:
+            for kind in {"cpu", "cpu" if device is None else device.type}:
+                if torch.amp.is_autocast_available(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            # Compiled graphs and the fused transformer both run past forward hooks.
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            mha = torch.backends.mha
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            stack.enter_context(register_module_forward_pre_hook(self._refuse_original))
+            _push_mode(self)  # `with` would also set flags that all threads share
+            stack.callback(_pop_mode)
+            yield
+
+    def _refuse_original(self, module: nn.Module, inputs: Any) -> None:
+        if id(module) in self._originals and threading.get_ident() == self._thread:
+            raise ValueError(
+                f"Features come from a copy of model, so that it stays as it is, but its own "
+                f"{type(module).__name__} was called through some other object. Use the model that "
+                "forward=lambda model, batch: … is given, and reach its parts as its attributes."
+            )
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
 
 
 @contextmanager
-def untouched(model: nn.Module, seed: int) -> Iterator[None]:
-    """Let `model` run eagerly, in evaluation mode and in its weights' own precision."""
+def standing_in(model: nn.Module, seed: int) -> Iterator[StandIn]:
+    """A stand-in for `model`, and generators that are seeded for as long as it is in use."""
     if is_lazy(model):
         raise ValueError(
             "model has lazy parameters that are not initialised yet. Run it on a batch first."
         )
-    device, _ = placement(model)
-    with ExitStack() as stack:
-        stack.enter_context(seeded(seed, device))
-        stack.enter_context(evaluating(model))
-        for module in model.modules():
-            stack.enter_context(_on_copies(module))
-        for kind in {"cpu", "cpu" if device is None else device.type}:
-            if torch.amp.is_autocast_available(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        # Compiled graphs and the fused transformer both run past forward hooks.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(
-            torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-        )
-        torch.backends.mha.set_fastpath_enabled(False)
-        yield
-
-
-@contextmanager
-def _on_copies(module: nn.Module) -> Iterator[None]:
-    """Some modules update buffers or attributes even in evaluation, as quantisers do."""
-    if isinstance(module, torch.jit.ScriptModule):  # its state is not in its __dict__
-        yield
-        return
-    state, saved = vars(module), dict(vars(module))
-    state["_parameters"] = dict(module._parameters)
-    state["_buffers"] = {
-        name: buffer.clone() if isinstance(buffer, Tensor) else buffer
-        for name, buffer in module._buffers.items()
-    }
-    state.update({name: list(value) for name, value in saved.items() if type(value) is list})
-    for name in saved.get("_defaults", ()):  # the running totals of a torchmetrics metric
-        if isinstance(saved.get(name), Tensor):
-            state[name] = saved[name].clone()
-    try:
-        yield
-    finally:
-        state.clear()
-        state.update(saved)
+    with seeded(seed, placement(model)[0]):
+        stand_in = StandIn(model)
+        try:
+            yield stand_in
+        finally:
+            stand_in.restore_weights()
 
 
 @contextmanager

@@ -3,8 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, suppress
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -12,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
 from .._util.devices import for_float64
-from .batches import Forward, crops_in, default_forward, leading_tensor
-from .padding import Padding
+from .batches import Forward, crops_in, default_forward, for_model, leading_tensor, rows_of, size_of
+from .isolation import Hook, standing_in
+from .padding import Mask, Padding
 
 Reduction = Literal["flatten", "spatial_mean", "token_mean", "first_token", "last_token"]
 Reduce: TypeAlias = Reduction | Callable[[Any], Tensor]
@@ -42,8 +42,8 @@ def unwrapped(model: Any) -> nn.Module:
 def find_layer(model: nn.Module, name: str) -> nn.Module:
     modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        # A part keeps its name when it is compiled.
         modules[".".join(part for part in path.split(".") if part != "_orig_mod")] = module
+    name = ".".join(part for part in name.split(".") if part != "_orig_mod")  # compiled or not
     if name not in modules:
         names = [path for path in modules if path]
         close = difflib.get_close_matches(name, names, 1)
@@ -63,15 +63,25 @@ def find_layer(model: nn.Module, name: str) -> nn.Module:
 class Tap:
     """Turns a layer's outputs into rows.
 
-    With `pool_tokens`, "flatten" becomes "token_mean" once an output is seen to hold tokens.
+    In `training`, "flatten" becomes "token_mean" once an output is seen to hold tokens, and
+    `wrapped` says that the model's outermost call is a strategy's way to reach the step.
     """
 
     def __init__(
-        self, model: nn.Module, name: str, reduce: Reduce, *, pool_tokens: bool = False
+        self,
+        model: nn.Module,
+        name: str,
+        reduce: Reduce,
+        mask: Mask,
+        *,
+        training: bool = False,
+        wrapped: bool = False,
     ) -> None:
         self.name, self.layer, self._reduce = name, find_layer(model, name), reduce
-        self._pool_tokens, self.padding = pool_tokens, Padding(model, self.layer)
+        self._training, self.wrapped = training, wrapped
+        self.padding = Padding(model, self.layer, name, mask)
         self._time_first = _is_time_first(model, self.layer)
+        self._holds_tokens = self._time_first is not None or mask is not None
 
     def rows(self, output: Any) -> Tensor:
         """A copy (n, p), since the next layer may work in place."""
@@ -91,37 +101,90 @@ class Tap:
                 f"layer {self.name!r} gave {reprlib.repr(chosen)}. Pass as reduce a function from "
                 "its output to a tensor with one row for each input."
             )
-        if callable(self._reduce) or (x.ndim < 3 and packed is None):
+        if callable(self._reduce):
             return x
-        real = None
         if packed is not None:
             x, lengths = pad_packed_sequence(packed, batch_first=True)
-            real = (torch.arange(x.shape[1]) < lengths[:, None]).to(x.device)
-        elif x.is_nested:  # as torch's encoder passes padded batches in evaluation
+            return self._pooled(x, torch.arange(x.shape[1]) < lengths[:, None])
+        if x.is_nested:  # as torch's encoder passes padded batches in evaluation
             real = pad_sequence([t.new_ones(len(t), dtype=torch.bool) for t in x.unbind()], True)
-            x = pad_sequence(list(x.unbind()), batch_first=True)
-        elif x.ndim == 3:
-            x = self._batch_first(x)
-        if self._reduce == "flatten":
-            sequence = x.ndim == 3 and (real is not None or self._time_first is not None)
-            if not (self._pool_tokens and (sequence or self.padding.holds_tokens(x))):
-                return x
+            return self._pooled(pad_sequence(list(x.unbind()), batch_first=True), real)
+        if x.ndim < 3 or (x.ndim > 3 and self._reduce == "flatten"):
+            return self._as_it_is(x)
+        if self._reduce == "spatial_mean":
+            if x.ndim > 3:
+                return for_float64(x).flatten(2).double().mean(2)
+            return _from_tokens(x.mT, "token_mean", self._fitted(self.padding.real_tokens(x), x.mT))
+        if self._reduce == "flatten" and not self._training:
+            return self._inputs_first(x, None)
+        real = self.padding.real_tokens(x)
+        x = self._inputs_first(x, real) if x.ndim == 3 else x
+        ids = leading_tensor(self.padding.batch)
+        of_ids = ids is not None and not ids.is_floating_point() and ids.shape == x.shape[:2]
+        if self._reduce == "flatten" and real is None and not (self._holds_tokens or of_ids):
+            return x
+        return self._pooled(x, self._fitted(real, x))
+
+    def _as_it_is(self, x: Tensor) -> Tensor:
+        """A probe's rows are counted afterwards, but training may send any number of them."""
+        calls = self.padding.calls if self._training else []
+        for mask in (mask for call in calls for mask in call.attention_masks()):
+            if mask.ndim == 2 and x.shape[:1] == (mask.numel(),) != mask.shape[:1]:
+                self.padding.refuse(f"it gives a row for each token, in shape {tuple(x.shape)}")
+        return x
+
+    def _pooled(self, x: Tensor, real: Tensor | None) -> Tensor:
+        if self._reduce == "flatten" and self._training:
             self._reduce = "token_mean"
         if self._reduce == "spatial_mean":
-            return for_float64(x).flatten(2).double().mean(2)
-        return _from_tokens(x, self._reduce, self.padding.real_tokens(x) if real is None else real)
+            self.padding.refuse("it gives sequences, which 'spatial_mean' does not pool")
+        real = None if real is None else real.to(x.device)
+        return x if self._reduce == "flatten" else _from_tokens(x, str(self._reduce), real)
 
-    def _batch_first(self, x: Tensor) -> Tensor:
-        if self._time_first is None and self.padding.is_time_first(x):
-            self._time_first = True  # for good: a later batch may have as many tokens as inputs
-        # A probe's rows are counted afterwards, but training may send any number of them.
-        if self._pool_tokens and self._time_first is None and self.padding.may_be_time_first(x):
-            raise ValueError(
-                f"layer {self.name!r} gave shape {tuple(x.shape)} for {x.shape[1]} inputs. Pass as "
-                "reduce a function from its output to one row for each input, such as "
-                "lambda x: x.mean(0) if the tokens come first."
-            )
+    def _fitted(self, real: Tensor | None, x: Tensor) -> Tensor | None:
+        if real is None or (x.ndim == 3 and real.shape == x.shape[:2]):
+            return None if real is None else real.to(x.device)
+        # With more tokens than the mask has, the model may have added padding of its own.
+        if x.shape[1] > real.shape[1] or not real.all():
+            self.padding.refuse(f"it gives shape {tuple(x.shape)} for a mask {tuple(real.shape)}")
+        return None
+
+    def _inputs_first(self, x: Tensor, real: Tensor | None) -> Tensor:
+        if self._time_first is None and x.ndim == 3:  # learned for good
+            count = size_of(self.padding.batch) if real is None else len(real)
+            if len(x) == x.shape[1] > 1:
+                self._time_first = self._tried_on_one_input()
+            elif len(x) == count:
+                self._time_first = False
+            elif real is not None and real.T.shape == x.shape[:2]:
+                self._time_first = True
+            elif x.shape[1] == count:
+                raise ValueError(self._unknown_layout(f"gave shape {tuple(x.shape)} for {count}"))
         return x.transpose(0, 1) if self._time_first else x
+
+    def _tried_on_one_input(self) -> bool:
+        """Whether tokens come first, where they are as many as the inputs: a stand-in shows it."""
+        if not (calls := self.padding.calls[self.wrapped :]):
+            return False  # these are the rows that the user's `forward` made for the inputs
+        module, _, args, kwargs = calls[0]
+        assert module is not None
+        size, outputs = size_of(calls[0].given), []
+
+        def first(value: Any) -> Any:
+            return for_model(rows_of(value, slice(1)) if size_of(value) == size else value, module)
+
+        with standing_in(module, 0) as stand_in, stand_in.running(), suppress(Exception):
+            stand_in.counterpart(self.layer).register_forward_hook(lambda *c: outputs.append(c[2]))
+            stand_in.model(*map(first, args), **{k: first(v) for k, v in kwargs.items()})
+        if (x := leading_tensor(outputs)) is None or x.ndim != 3 or len(x) == x.shape[1]:
+            raise ValueError(self._unknown_layout("gave as many tokens as"))
+        return len(x) > x.shape[1]
+
+    def _unknown_layout(self, what: str) -> str:
+        return (
+            f"layer {self.name!r} {what} inputs. Pass as reduce a function from its output to one "
+            "row for each input, such as lambda x: x.mean(0) if the tokens come first."
+        )
 
 
 def _is_time_first(model: nn.Module, layer: nn.Module) -> bool | None:
@@ -166,9 +229,10 @@ def layer_rows(model: nn.Module, taps: list[Tap], forward: Forward, batch: Any) 
 
     with ExitStack() as hooks:
         for tap in taps:
-            hooks.enter_context(tap.padding.following(batch))
             if tap.name:
-                hooks.enter_context(tap.layer.register_forward_hook(partial(keep, tap)))
+                hooks.enter_context(tap.layer.register_forward_hook(Hook(keep, tap)))
+        for tap in taps:
+            hooks.enter_context(tap.padding.following(batch))
         output = forward(model, batch)
         for tap in taps:
             if not tap.name:

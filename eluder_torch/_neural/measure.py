@@ -18,6 +18,7 @@ from .batches import Forward, Inputs
 from .features import Extracted, Extractor, Normalize, gathered
 from .gradients import Gradients
 from .layers import Reduce
+from .padding import Mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,6 +152,7 @@ def measure_features(
     gain_only: bool = False,
     effort: Effort = "default",
     reduce: Reduce = "flatten",
+    mask: Mask = None,
     normalize: Normalize = "none",
     forward: Forward | None = None,
     batch_size: int = 256,
@@ -177,6 +179,7 @@ def measure_features(
         gain_only: Whether to leave out the bracket, which is nearly all of the cost.
         effort: "quick", "default" or "thorough". Each proves both ends; more effort narrows them.
         reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
+        mask: Which tokens are real, if that is not found; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch, as a function of (model, batch).
         batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
@@ -194,7 +197,7 @@ def measure_features(
         >>> found.lower, found.upper, round(found.information_gain, 3)  # 3·log 17
         (3, 3, 8.5)
     """
-    extractor = Extractor(layer, reduce, normalize, forward, batch_size, seed)
+    extractor = Extractor(layer, reduce, mask, normalize, forward, batch_size, seed)
     epsilon = as_number(epsilon, "epsilon")
     meter = Meter(epsilon, radius, noise, gain_only, effort, restarts, time_limit)
     require_flag(gather, "gather")

@@ -1,127 +1,193 @@
-"""Which tokens are padding, from the masks in a batch and those that the model's parts receive."""
+"""Which tokens are real: by the user's mask, by one that is certain to be theirs, or refused."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import reprlib
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Literal, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from .batches import leading_tensor, parts_of, size_of
+from .._util.modes import eager
+from .batches import named_tensors
+from .calls import TORCH_MASKS, Call, require_unpacked, varies
 from .isolation import Hook
 
-_MASKS = ("attention_mask", "src_key_padding_mask", "tgt_key_padding_mask")
-_ENCODER_OUTPUTS = ("encoder_hidden_states", "memory")
-_PASSING_ON = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+Mask: TypeAlias = str | Callable[[Any], Tensor] | Literal[False] | None
 
 
 class Padding:
-    """Follows one model. A mask need not be in the batch: the model may do its own tokenising."""
+    """Follows the calls that lead to one layer, since a model may do its own tokenising."""
 
-    def __init__(self, model: nn.Module, layer: nn.Module) -> None:
-        # These only get a mask that is seen on its way in, and a hook would slow them down.
-        told = {
-            part
-            for module in model.modules()
-            if isinstance(module, _PASSING_ON)
-            for part in module.modules()
-            if part is not module
-        }
-        self._takers = [
-            (module, names)
-            for module in model.modules()
-            if not isinstance(module, torch.jit.ScriptModule)
-            and (module not in told or layer in module.modules())
-            and {*_MASKS, "key_padding_mask"} & set(names := _argument_names(module))
-        ]
-        # An embedding runs before any mask is passed on, but may know its own padding.
-        if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
-            self._takers.append((layer, ["input"]))
-        self._layer = layer
-        self._batch: Any = None
-        self._masks: dict[bool, dict[str, Tensor]] = {}  # the latest of encoders, and of decoders
-        self._decoding = False
-        self._padded_ids: Tensor | None = None
+    def __init__(self, model: nn.Module, layer: nn.Module, name: str, mask: Mask) -> None:
+        self._name, self._mask = name, mask
+        self._holders = {module for module in model.modules() if layer in module.modules()}
+        hooked = (*self._holders, *(self._mask_takers(model) if mask is None else ()))
+        self._hooked = {module: _argument_names(module) for module in hooked}
+        self._reset(None)
+
+    def _reset(self, batch: Any) -> None:
+        self.batch = batch
+        self.running: list[Call] = []  # of the layer and its holders, from the outermost
+        self._ended: list[Call] = []
+        self._before: list[Call] = []  # of other parts, up to the layer's latest run
+        self._since: list[Call] = []
+        self._named: Tensor | None = None
+        self._unmasked: list[int] = []  # the sides of an output for which no mask was seen
+        self._blind = False
+
+    def _mask_takers(self, module: nn.Module) -> Iterator[nn.Module]:
+        """The outermost other parts that may show padding."""
+        if isinstance(module, torch.jit.ScriptModule):
+            return
+        pads = isinstance(module, nn.Embedding) and module.padding_idx is not None
+        takes = pads or {"attention_mask", *TORCH_MASKS} & set(_argument_names(module))
+        if takes and module not in self._holders:
+            yield module
+        else:
+            for child in module.children():
+                yield from self._mask_takers(child)
 
     @contextmanager
     def following(self, batch: Any) -> Iterator[None]:
-        self._batch, self._decoding, self._masks = batch, False, {False: {}, True: {}}
+        """Enter this after hooking the layer, so that its call still counts as running."""
         with ExitStack() as hooks:
-            for module, names in self._takers:
-                if self._is_fused_in_training(module):
+            self._reset(batch)
+            hooks.callback(self._reset, None)
+            self._named = _named_mask(self._mask, batch) if self._mask else None
+            for module, names in self._hooked.items():
+                if module in self._holders:
+                    leave = module.register_forward_hook(Hook(self._leave), always_call=True)
+                    hooks.enter_context(leave)
+                elif _is_fused_in_training(module):
+                    self._blind = True
                     continue
-                note = Hook(self._note, names)
-                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-            try:
-                yield
-            finally:
-                self._batch = None
+                enter = Hook(self._enter, names)
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+            yield
+            for call in self._since if self._unmasked else ():
+                for mask in (*call.attention_masks(), *call.real_by_keys()):
+                    if sorted(mask.shape) == self._unmasked and varies(mask):
+                        self.refuse("the model uses a mask only after that layer has run")
 
-    def _is_fused_in_training(self, module: nn.Module) -> bool:
-        """A hook would take a frozen encoder layer off that path, and so change the rounding."""
-        frozen = isinstance(module, nn.TransformerEncoderLayer) and not module.training
-        return frozen and torch.is_grad_enabled() and self._layer not in module.modules()
+    @eager
+    def _enter(self, names: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
+        call = Call(module, names, args, dict(kwargs))
+        (self.running if module in self._holders else self._since).append(call)
+        self._before = [old for old in self._before if old.module is not module]
 
-    def _note(self, names: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        if any(name in names for name in _ENCODER_OUTPUTS):
-            self._decoding = any(given.get(name) is not None for name in _ENCODER_OUTPUTS)
-        elif "src" in names or "input_ids" in names:
-            self._decoding = False
-        masks = self._masks[self._decoding]
-        masks.update(_masks_in(given))
-        keys = given.get("key_padding_mask")
-        if isinstance(keys, Tensor) and "query" in given and given["query"] is given.get("key"):
-            masks["key_padding_mask"] = keys  # in cross-attention it is about other tokens
-        if isinstance(module, nn.Embedding) and "input" in given:
-            self._padded_ids = given["input"] == module.padding_idx
+    @eager
+    def _leave(self, *call: Any) -> None:
+        self._ended, self.running = self.running[-1:], self.running[:-1]
+
+    @property
+    def calls(self) -> list[Call]:
+        """Those that the layer's output comes from. The model's own is read after it has ended."""
+        return self.running or self._ended
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise ValueError(
+            f"It is not certain which tokens of layer {self._name!r} are padding, since {cause}. "
+            "Pass as mask a key of the batch, or a function of the batch, that gives booleans "
+            "(inputs, tokens), True at real tokens. Pass mask=False if there is no padding, or as "
+            "reduce a function from the layer's output to one row for each input."
+        )
 
     def real_tokens(self, x: Tensor) -> Tensor | None:
-        """Booleans (n, tokens) for an output (n, tokens, width). None if nothing marks padding."""
-        real, padded = self._from_masks(x), self._padded_ids
-        if real is None and padded is not None and padded.shape == x.shape[:2]:
-            return ~padded
+        """Booleans (n, tokens) for the layer's output `x`. None if nothing marks padding."""
+        if self._mask is not None:
+            return self._named
+        self._before, self._since = self._before + self._since, []
+        for call in reversed(self.calls):
+            if call.is_tower:
+                return self._of_tower(call, x)
+            one_sequence = not isinstance(call.module, nn.Transformer)
+            if one_sequence and type(call.module).__module__.startswith("torch.nn."):
+                for real in call.real_by_keys():
+                    return real
+        if (agreed := self._agreed(trust_ids=True)) is None:
+            self._unmasked = sorted(x.shape[:2])
+        return agreed
+
+    def _of_tower(self, tower: Call, x: Tensor) -> Tensor | None:
+        """A tower's own mask is certain, whatever the model around it or inside it does."""
+        given, masks, alone = tower.given, tower.attention_masks(), len(tower.inputs()) < 2
+        require_unpacked(given)
+        if "decoder_attention_mask" in tower.names:
+            self.refuse(f"{type(tower.module).__name__} holds both a source and a target")
+        if not masks:
+            if given.get("encoder_hidden_states") is not None:
+                self.refuse("the decoder got no decoder_attention_mask")
+            if alone and given.get("pixel_values") is not None and not tower.other_masks():
+                return None
+            agreed, ids = self._agreed(trust_ids=False), given.get("input_ids")
+            return torch.ones_like(ids) > 0 if agreed is None and ids is not None else agreed
+        real = self._checked(masks[0])
+        if not (alone or real.all()):
+            self.refuse(f"{type(tower.module).__name__} got one mask and several inputs")
+        for by_ids in (m for call in self._before + self.calls for m in call.real_by_ids(tower)):
+            # Longformer and BigBird add padding of their own, to fill their last window.
+            added = by_ids[:, real.shape[1] :]
+            if by_ids.shape == x.shape[:2] and len(added) == len(real) and not added.any():
+                return torch.cat([real, added], 1)
         return real
 
-    def is_time_first(self, x: Tensor) -> bool:
-        """Whether a mask, which is always (n, tokens), shows that `x` is (tokens, n, width)."""
-        return self._from_masks(x) is None and self._from_masks(x.transpose(0, 1)) is not None
+    def _agreed(self, *, trust_ids: bool) -> Tensor | None:
+        """Outside a tower, every sign of padding so far must be of one sequence, and the same."""
+        batch = Call(None, [""], (self.batch,), {})
+        calls = [batch, *self.calls, *self._before]
+        # Inner parts get an attention mask in some form of their own, so only the outermost counts.
+        masks = next(filter(None, map(Call.attention_masks, [batch, *self.calls])), [])
+        beside = [call for call in self._before if call.is_tower or not masks]
+        found = [*map(self._checked, masks + [m for c in beside for m in c.attention_masks()])]
+        found += [real for call in calls for real in call.real_by_keys()]
+        by_ids = [real for call in calls for real in call.real_by_ids(batch)]
+        if not (found or trust_ids) and not all(real.all() for real in by_ids):
+            self.refuse("its ids hold the padding token, but the model got no attention_mask")
+        found += by_ids if trust_ids else []
+        if all(real.all() for real in found):
+            for name in (name for call in calls for name in call.other_masks()):
+                self.refuse(f"nothing says how to read {name}")
+            if self._blind and not found:
+                self.refuse("watching a frozen TransformerEncoderLayer's mask would change the run")
+            return found[0] if found else None
+        images = any(x.ndim > 2 for x in batch.inputs())
+        ids = any(x.ndim == 2 for call in self._before for x in call.inputs())
+        if (images and ids) or any(len(call.inputs()) > 1 for call in calls):
+            self.refuse("the model got several inputs, and a mask may be of any of them")
+        if not all(torch.equal(real.to(found[0].device), found[0]) for real in found):
+            self.refuse("the model's masks and padding ids disagree")
+        return found[0]
 
-    def may_be_time_first(self, x: Tensor) -> bool:
-        """Whether no mask fits `x`, and only its second axis is as long as the batch."""
-        return self._from_masks(x) is None and len(x) != size_of(self._batch) == x.shape[1]
+    def _checked(self, mask: Tensor) -> Tensor:
+        real = mask == 1
+        if mask.ndim != 2 or not ((real | (mask == 0)).all() & real.any(1).all()):
+            self.refuse(
+                f"attention_mask, of shape {tuple(mask.shape)}, is not a table (inputs, tokens) of "
+                "0 and 1 with a real token in each row"
+            )
+        return real
 
-    def _from_masks(self, x: Tensor) -> Tensor | None:
-        masks = self._masks[self._decoding]
-        if not self._decoding:
-            masks = {**_masks_in(self._batch), **masks}
-            masks.pop("tgt_key_padding_mask", None)
-        for name, mask in masks.items():
-            if x.ndim == 3 and mask.shape == x.shape[:2]:
-                # torch's masks are zero at real tokens, as is an attention mask that is added.
-                if name == "attention_mask":
-                    return torch.where((mask > 0).any(), mask > 0, mask == 0).to(x.device)
-                return (mask == 0).to(x.device)
-        return None
 
-    def holds_tokens(self, x: Tensor) -> bool:
-        """Whether a mask, or the batch's integer ids, show that `x` is (n, tokens, width)."""
-        if x.ndim != 3:
-            return False
-        ids = leading_tensor(self._batch)
-        by_ids = ids is not None and not ids.is_floating_point() and ids.shape == x.shape[:2]
-        return by_ids or self.real_tokens(x) is not None
+def _named_mask(mask: str | Callable[[Any], Tensor], batch: Any) -> Tensor:
+    found = mask(batch) if callable(mask) else [x for key, x in named_tensors(batch) if key == mask]
+    found = found[0] if isinstance(found, list) and len(found) == 1 else found
+    if not isinstance(found, Tensor) or found.ndim != 2 or not ((found == 0) | (found == 1)).all():
+        keys = sorted({key for key, _ in named_tensors(batch)} - {""})
+        raise ValueError(
+            f"mask is {reprlib.repr(mask)}, which gave {reprlib.repr(found)}. Pass a function of "
+            f"the batch, or one of its keys {keys}, that gives booleans (inputs, tokens)."
+        )
+    return found == 1
+
+
+def _is_fused_in_training(module: nn.Module) -> bool:
+    """A hook would take a frozen encoder layer off that path, and so change the rounding."""
+    frozen = isinstance(module, nn.TransformerEncoderLayer) and not module.training
+    return frozen and torch.is_grad_enabled()
 
 
 def _argument_names(module: nn.Module) -> list[str]:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     return list(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]) if code else []
-
-
-def _masks_in(batch: Any) -> dict[str, Tensor]:
-    if not isinstance(batch, Mapping):
-        found = map(_masks_in, (parts_of(batch) or {}).values())
-        return next(filter(None, found), {})
-    masks = {name: batch.get(name) for name in _MASKS}
-    return {name: m for name, m in masks.items() if isinstance(m, Tensor) and m.ndim == 2}

@@ -17,6 +17,7 @@ from .._neural.gradients import Gradients
 from .._neural.isolation import is_lazy
 from .._neural.layers import Reduce
 from .._neural.measure import FeatureMeasurement, Meter
+from .._neural.padding import Mask
 from .._neural.ranks import from_every_rank
 from .._util.checks import as_count, require_flag
 from .._util.errors import warn
@@ -64,6 +65,7 @@ class EluderMonitor(Callback):
             feature, but from 2,048 to 4,096.
         reduce: How an output with more than two dimensions becomes a row; see `extract_features`.
             Without a probe, tokens are averaged instead of flattened, since their number varies.
+        mask: Which tokens are real, if that is not found; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch of the probe, as a function of (model, batch).
         batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
@@ -102,6 +104,7 @@ class EluderMonitor(Callback):
         effort: Effort = "quick",
         max_rows: int | None = None,
         reduce: Reduce = "flatten",
+        mask: Mask = None,
         normalize: Normalize = "none",
         forward: Forward | None = None,
         batch_size: int = 256,
@@ -113,7 +116,7 @@ class EluderMonitor(Callback):
     ) -> None:
         layers: list[Any] = list(layer) if isinstance(layer, list | tuple) else [layer]
         extractors = [
-            Extractor(each, reduce, normalize, forward, batch_size, seed) for each in layers
+            Extractor(each, reduce, mask, normalize, forward, batch_size, seed) for each in layers
         ]
         self.names = _names_of(layers, name)
         self._extractors = dict(zip(self.names, extractors, strict=True))

@@ -5,7 +5,8 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,23 @@ from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._neural.batches import Batches, Inputs, batches_of, cloned, leaves_of, require_inputs
+from .._neural.batches import (
+    Batches,
+    Inputs,
+    batches_of,
+    cloned,
+    leaves_of,
+    require_inputs,
+    tensors_in,
+)
+from .._neural.calls import require_unpacked
 from .._neural.features import Extracted, Extractor, extract_together, gathered
 from .._neural.isolation import Hook, seeded
 from .._neural.layers import Tap, joined, require_one_width
 from .._neural.ranks import from_every_rank, own_rank, world_size
 from .._util.checks import as_count
-from .._util.modes import detached, eager
-from ._monitor_trainer import transferred, without_logging
+from .._util.modes import detached, eager, values_of
+from ._monitor_trainer import transferred
 
 _WIDEST = 16_384  # features; 4,096 such rows take 512 MiB in float64
 
@@ -59,8 +69,7 @@ class ProbeRows(RowSource):
         extract = partial(extract_together, self._extractors, model, batches, "probe")
         if isinstance(self._probe, DataLoader | Dataset):
             extract = partial(extract, prepare=partial(transferred, trainer))
-        with without_logging(model):
-            return gathered(self._extractors, extract, shards=bool(self._shards))
+        return gathered(self._extractors, extract, shards=bool(self._shards))
 
     @detached
     def _read_probe(self) -> Batches:
@@ -108,55 +117,56 @@ class RecentRows(RowSource):
         self._kept: list[deque[Tensor]] = [deque() for _ in extractors]
         self._counts = [0] * len(extractors)
         self._taps: list[Tap] = []
-        self._hooks, self._depth = ExitStack(), 0
+        self._hooks = ExitStack()
         self._model: nn.Module | None = None
         self._failure: Exception | None = None
 
     def listen(self, trainer: Trainer, batch: Any) -> None:
         model = trainer.lightning_module
-        self._hooks.close()  # a module can skip a step, and its end with it
+        self.stop_listening(strict=False)  # a module can skip a step, and its end with it
         if model is not self._model:
-            layers = ((str(each.layer), each.reduce) for each in self._extractors)
-            self._taps = [Tap(model, name, reduce, pool_tokens=True) for name, reduce in layers]
+            tap = partial(Tap, model, training=True, wrapped=trainer.model is not model)
+            self._taps = [tap(str(e.layer), e.reduce, e.mask) for e in self._extractors]
             self._model = model
-        for index, tap in enumerate(self._taps):
-            hook = Hook(self._keep, index)
-            if tap.layer is model and trainer.model is not model:
-                # A strategy's wrapper reaches the step by calling the module, so that the
-                # outermost call returns the loss.
-                self._depth = 0
-                self._hooks.enter_context(model.register_forward_pre_hook(Hook(self._enter)))
-                hook = Hook(self._keep_unless_outermost, index)
-            self._hooks.enter_context(tap.padding.following(batch))
-            self._hooks.enter_context(tap.layer.register_forward_hook(hook))
+        for index, each in enumerate(self._taps):
+            self._hooks.enter_context(each.layer.register_forward_hook(Hook(self._keep, index)))
+        with self._keeping_failures():
+            require_unpacked(batch)
+            for each in self._taps:
+                self._hooks.enter_context(each.padding.following(batch))
 
     def stop_listening(self, *, strict: bool) -> None:
-        self._hooks.close()
+        with self._keeping_failures():
+            self._hooks.close()
         if strict:
             self._raise_failure()
+
+    @contextmanager
+    def _keeping_failures(self) -> Iterator[None]:
+        """Inside a step nothing may be raised, and after a failure no more rows are taken."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = self._failure or error
 
     def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
 
-    def _enter(self, module: nn.Module, inputs: Any) -> None:
-        self._depth += 1
-
-    def _keep_unless_outermost(self, index: int, *call: Any) -> None:
-        self._depth -= 1
-        if self._depth:
-            self._keep(index, *call)
-
     @eager
     def _keep(self, index: int, module: nn.Module, inputs: Any, output: Any) -> None:
-        if torch._C._current_graph_task_id() != -1:
+        tap = self._taps[index]
+        if self._failure or torch._C._current_graph_task_id() != -1:
             return  # activation checkpointing runs the layer again in the backward pass
-        try:
-            with torch.no_grad():
-                self._append(index, self._taps[index].rows(output))
-        except Exception as error:
-            self._failure = error
+        if tap.wrapped and module is self._model and len(tap.padding.running) == 1:
+            return  # the strategy's call, which returns the loss
+        with self._keeping_failures(), torch.no_grad():
+            if any(values_of(x).ndim != x.ndim for x in tensors_in(output)):
+                raise ValueError(
+                    f"layer {tap.name!r} runs under torch.vmap, which hides its rows. Pass a probe."
+                )
+            self._append(index, tap.rows(output))
 
     def _append(self, index: int, rows: Tensor) -> None:
         kept, name, width = self._kept[index], self._extractors[index].layer, rows.shape[1]

@@ -2,18 +2,15 @@
 
 import itertools
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.trainer.states import RunningStage
 from torch import nn
 
 from .._neural.batches import cloned
-from .._util.errors import warn
 
 _SAMPLED_WEIGHTS = 64  # of each tensor
 _LEAD_SECONDS = 0.1  # a timed checkpoint reads its clock a little after the monitor does
@@ -75,38 +72,27 @@ def logger_step(trainer: Trainer, *, after_batch: bool = False) -> int:
     return loop._batches_that_stepped + (after_batch and not loop._should_accumulate())
 
 
-def transferred(trainer: Trainer, batch: Any) -> Any:
+def transferred(trainer: Trainer, model: nn.Module, batch: Any) -> Any:
     """A loader's batch as a validation step would get it, so without training's augmentation."""
+
+    def hook(name: str) -> Any:
+        selector: Any = trainer._data_connector._datahook_selector
+        owner = selector.get_instance(name)
+        return getattr(model if owner is trainer.lightning_module else owner, name)
+
     stage, trainer.state.stage = trainer.state.stage, RunningStage.VALIDATING
     try:
-        moved = trainer.precision_plugin.convert_input(cloned(batch))
-        moved = trainer.lightning_module._on_before_batch_transfer(moved)
-        return trainer.strategy.batch_to_device(moved)
+        batch = trainer.precision_plugin.convert_input(cloned(batch))
+        batch = hook("on_before_batch_transfer")(batch, 0)
+        batch = hook("transfer_batch_to_device")(batch, trainer.strategy.root_device, 0)
+        return hook("on_after_batch_transfer")(batch, 0)
     except Exception as error:
-        warn(
-            f"The transfer hooks failed on a batch of probe, with {error!r}, so it goes to the "
-            "model as it is. Give it batches like the training loader's, or pass a tensor."
-        )
-        return batch
+        raise ValueError(
+            f"The transfer hooks failed on a batch of probe, with {error!r}. Give it batches like "
+            "the training loader's, or pass a tensor, which goes to the model as it is."
+        ) from error
     finally:
         trainer.state.stage = stage
-
-
-@contextmanager
-def without_logging(model: nn.Module) -> Iterator[None]:
-    """Drop what `forward` logs, which would otherwise enter the means of the user's metrics."""
-    saved = [
-        (vars(m), vars(m).get("log")) for m in model.modules() if isinstance(m, LightningModule)
-    ]
-    for attributes, _ in saved:
-        attributes["log"] = lambda *args, **kwargs: None
-    try:
-        yield
-    finally:
-        for attributes, own in saved:
-            del attributes["log"]
-            if own is not None:  # Lightning hands a parent's method to the modules inside it
-                attributes["log"] = own
 
 
 def sample_weights(model: nn.Module) -> list[str]:

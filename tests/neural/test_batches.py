@@ -65,7 +65,7 @@ def test_padding_changes_no_feature(sides, reduce, pick):
         ({"input_ids": ids, "attention_mask": mask}, None),
         ({"input_ids": ids, "attention_mask": mask}, lambda m, batch: m.embed(batch["input_ids"])),
         ((ids, mask.bool()), lambda m, batch: m(*batch)),
-        ((ids, mask.log()), lambda m, batch: m(batch[0], attention_mask=batch[1])),
+        ((ids, mask.float()), lambda m, batch: m(batch[0], attention_mask=batch[1])),
     ]:
         found = extract(model, "embed", inputs, reduce=reduce, forward=forward)
         assert_close(found, torch.stack(rows).detach())
@@ -77,7 +77,12 @@ def test_an_encoder_and_a_decoder_each_follow_their_own_mask():
     batch = {"src": source, "tgt": target}
     batch |= {"src_key_padding_mask": MASK == 0, "memory_key_padding_mask": MASK == 0}
     memories = [model.encoder(x[:n]) for x, n in zip(source, LENGTHS, strict=True)]
-    outputs = list(map(model.decoder, target, memories))
+    with pytest.raises(ValueError, match="not certain which tokens of layer 'decoder'"):
+        extract(model, "decoder", batch, reduce="token_mean")
+    batch["tgt_key_padding_mask"] = MASK.flip(0) == 0
+    outputs = [
+        model.decoder(x[:n], m) for x, n, m in zip(target, LENGTHS[::-1], memories, strict=True)
+    ]
     for layer, tokens in (("encoder", memories), ("decoder", outputs)):
         expected = torch.stack([x.mean(0) for x in tokens]).detach()
         assert_close(extract(model, layer, batch, reduce="token_mean").float(), expected)

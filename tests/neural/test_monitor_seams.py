@@ -89,13 +89,25 @@ def test_a_loader_passes_through_the_transfer_hooks(in_model):
     assert watcher.history[-1]["information_gain"] == approx(gain(model.body.weight, (X + 1) / 5))
 
 
-def test_a_tensor_is_measured_as_it_is_and_so_is_a_misfit_loader_with_a_warning():
+def test_a_tensor_is_measured_as_it_is_and_a_misfit_loader_is_refused():
     model, watcher = DividingModel(), monitor()
     fit(model, watcher, steps=1)
     assert watcher.history[-1]["information_gain"] == approx(gain(model.body.weight))
-    with pytest.warns(UserWarning, match="transfer hooks failed on a batch of probe"):
-        fit(model, watcher := monitor(DataLoader(X, 4)), steps=1)
-    assert watcher.history[-1]["information_gain"] == approx(gain(model.body.weight))
+    with pytest.raises(ValueError, match="transfer hooks failed on a batch of probe"):
+        fit(model, monitor(DataLoader(X, 4)), steps=1)
+
+
+def test_a_transfer_hook_may_use_the_model_s_own_layers():
+    class Normalising(Shrinking):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return self.norm(batch[0]), batch[1]
+
+    model, watcher = Normalising(), monitor(loader())
+    model.norm = nn.BatchNorm1d(3, affine=False)
+    fit(model, watcher)
+    assert model.norm.num_batches_tracked == 8
+    expected = gain(model.body.weight, model.norm.eval()(X))
+    assert watcher.history[-1]["information_gain"] == approx(expected)
 
 
 @pytest.mark.parametrize("validation", [{}, {"validation": loader(), "val_check_interval": 2}])

@@ -106,6 +106,22 @@ def test_doubt_finds_the_boundary_that_features_alone_miss():
     assert angles[select(*READY, x, 3, noise=0.1, labeled=[0])].abs().max() > 0.5
 
 
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_after_a_sigmoid_the_doubtful_items_are_those_at_chance_one_half(outputs):
+    model = nn.Sequential(nn.Linear(3, outputs, bias=False), nn.Sigmoid())
+    model[0].weight.data = torch.eye(3)[:outputs]
+    x = torch.tensor([[9.0, 9, 1], [0, 9, 1], [-9, -9, 1], [0, -9, 1], [9, -9, 1]])
+    assert sorted(select(model, None, x, 2, noise=0.1).tolist()) == [1, 3]
+
+
+@pytest.mark.parametrize("end", [lambda z: z, lambda z: z.softmax(1), lambda z: z.log_softmax(1)])
+def test_doubt_is_that_of_the_output_at_its_temperature(end):
+    model, x = nn.Linear(4, 3), 4 * (rand(30, 4) - 0.5)
+    chances = (5 * model(x.float())).softmax(1).detach().double().sort().values
+    found = select(model, None, x, 7, noise=0.1, forward=lambda m, batch: end(5 * m(batch)))
+    assert found.tolist() == weighted_greedy(x, chances[:, 1] / chances[:, 2], [], 7)
+
+
 @pytest.mark.parametrize("kind", ["none", "rows", "global"])
 def test_sparse_features_give_the_dense_picks(kind):
     x = rand(60, 2000) * (rand(60, 2000) < 0.01)
@@ -136,6 +152,7 @@ def test_sparse_features_give_the_dense_picks(kind):
             {"layer": None, "model": nn.Sequential(nn.Linear(4, 4), nn.AvgPool1d(2))},
             "not the logits",
         ),
+        ({"layer": None, "model": nn.Sequential(nn.Linear(4, 3), nn.Softplus())}, "not the logits"),
         ({"layer": None, "model": nn.Linear(2, 2), "pool": torch.ones(4, 3, 2)}, r"\(4, 3, 2\)"),
         ({"layer": None, "model": nn.Linear(4, 2), "pool": torch.eye(4).log()}, "item 0 of pool"),
         ({"pool": torch.eye(4).to_sparse(), "normalize": "centered"}, "would make the sparse"),

@@ -16,7 +16,7 @@ from pretend_cuda import PretendCuda
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._design.space import check_space
+from eluder_torch._design.arguments import gain_problem
 from eluder_torch._dimension.searches.walk import narrowest_first
 from eluder_torch._util import memory
 from eluder_torch._util.clock import Clock
@@ -395,7 +395,7 @@ def test_greedy_does_not_wait_for_each_pick(name, limits):
 @pytest.mark.parametrize(("name", "dims", "epsilon"), [("features", 60, 0.1), ("rbf", 3, 0.2)])
 def test_sequences_do_not_wait_for_each_step(name, dims, epsilon):
     x, generator, found = rand(3000, dims).cuda(), torch.Generator().manual_seed(0), []
-    pool = check_space(x, KERNELS[name](), (epsilon / 2) ** 2, generator).pool
+    pool = gain_problem(x, KERNELS[name](), (epsilon / 2) ** 2, generator).pool
     count = synchronisations(lambda: found.append(narrowest_first(pool, generator, Clock(), 0.5)))
     assert count < len(found[0]) / 2
 

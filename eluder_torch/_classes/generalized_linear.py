@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._design.space import check_space
+from .._design.arguments import gain_problem
 from .._dimension.function_class import distinct_points
 from .._dimension.searches.findings import Findings, Search, tighten
 from .._dimension.sizes import Cover, Extent, Potential, largest_norm
@@ -88,7 +88,7 @@ class GeneralizedLinearClass(MatrixClass):
         least, condition = self.slopes[0], self.slopes[1] / self.slopes[0]
         # Agreement within ε means agreement within ε/slope before the link.
         unit = width_unit(search.epsilon / least, self.radius)
-        space = check_space(domain, None, unit, search.generator)
+        space = gain_problem(domain, None, unit, search.generator)
         x, whole = space.pool.points, space.box is None
         self._check_slopes(largest_norm(domain if isinstance(domain, Box) else x))
         with search.clock.share(0.7):

@@ -8,23 +8,17 @@ from torch import Tensor
 from .._covariance.recognise import Kernel
 from .._domain.box import Box
 from .._domain.quotas import Quotas
-from .._gain.layers import InformationGain, TargetGain
-from .._util.checks import (
-    TensorLike,
-    as_points,
-)
+from .._util.checks import TensorLike, as_points
 from .._util.clock import Clock
 from .._util.memory import limited
 from .._util.modes import detached
 from .._util.sparse import is_sparse
-from .distributed.footprint import Footprint
-from .distributed.large_search import greedy_in_rounds, require_same_problem
+from .arguments import design_problem
+from .criteria.accept import gain_objective
+from .distributed.agreement import require_same_problem
 from .distributed.ranks import Ranks
-from .optimal import optimal_design
-from .problem import check_limits
 from .result import Design
-from .rows import as_rows, with_attributes
-from .search.pool_search import greedy_on_pool
+from .solve import solve, solve_greedily
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -105,30 +99,23 @@ def greedy_design(
                 raise ValueError("quotas work within one process. Drop them, or drop group.")
             if is_sparse(candidates) and ranks.size > 1:
                 raise TypeError("Sparse candidates work within one process. Drop group.")
-            layer = _layer(kernel, noise, targets, target_noise)
-            rows = as_rows(layer, candidates, "candidates", given)
-            limits = check_limits(rows.points, replace, min_spacing, costs, budget, quotas)
-            checked = rows.checked(size, limits, given_noise, forbidden)
-        if ranks.size == 1 and Footprint(checked).fits():
-            return rows.restored(greedy_on_pool(checked.problem(greedy=True), clock))
-        require_same_problem(checked, kernel, ranks)
-        return rows.restored(greedy_in_rounds(checked, ranks, clock))
-
-
-def _layer(
-    kernel: Kernel | None,
-    noise: TensorLike,
-    targets: TensorLike | None,
-    target_noise: TensorLike | None,
-) -> InformationGain | TargetGain:
-    if is_sparse(targets):  # the layer itself takes only dense ones
-        layer = TargetGain([[0.0]], kernel, noise=noise, target_noise=target_noise)
-        return with_attributes(layer, targets=targets)
-    if targets is not None:
-        return TargetGain(targets, kernel, noise=noise, target_noise=target_noise)
-    if target_noise is not None:
-        raise ValueError("target_noise is given but targets is None. Pass targets too.")
-    return InformationGain(kernel, noise=noise)
+            problem = design_problem(
+                gain_objective(kernel, noise, targets, target_noise),
+                candidates,
+                size,
+                name="candidates",
+                given=given,
+                given_noise=given_noise,
+                replace=replace,
+                forbidden=forbidden,
+                min_spacing=min_spacing,
+                costs=costs,
+                budget=budget,
+                quotas=quotas,
+            )
+        if ranks.size > 1:
+            require_same_problem(problem, kernel, ranks)
+        return solve_greedily(problem, ranks, clock)
 
 
 @detached
@@ -196,26 +183,23 @@ def maximize_gain(
         >>> sorted(design.points.flatten().tolist())
         [0.0, 1.0]
     """
-    return optimal_design(
-        _layer(kernel, noise, targets, target_noise),
-        domain,
-        size,
-        given=given,
-        given_noise=given_noise,
-        replace=replace,
-        forbidden=forbidden,
-        min_spacing=min_spacing,
-        costs=costs,
-        budget=budget,
-        quotas=quotas,
-        start=start,
-        restarts=restarts,
-        certify=certify,
-        seed=seed,
-        time_limit=time_limit,
-        progress=progress,
-        memory_limit=memory_limit,
-    )
+    clock = Clock(time_limit, progress)
+    with limited(memory_limit):
+        problem = design_problem(
+            gain_objective(kernel, noise, targets, target_noise),
+            domain,
+            size,
+            given=given,
+            given_noise=given_noise,
+            replace=replace,
+            forbidden=forbidden,
+            min_spacing=min_spacing,
+            costs=costs,
+            budget=budget,
+            quotas=quotas,
+            start=start,
+        )
+        return solve(problem, restarts, certify, seed, clock)
 
 
 @detached

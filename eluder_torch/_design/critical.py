@@ -13,14 +13,15 @@ from .._util.clock import Clock
 from .._util.errors import PrecisionWarning, warn
 from .._util.modes import detached
 from .._util.seeds import make_generator
+from .arguments import gain_problem
 from .bounds.relaxation import Crossing, Relaxation, Tangent
-from .pool import Pool
+from .criteria.base import Pool
+from .problem import Problem
 from .result import Bracket
 from .search.chooser import GreedyRun
 from .search.enumeration import enumerate_designs, enumeration_work
 from .search.exchange import Draft, Exchange
 from .search.greedy import run_greedy
-from .space import Space, check_space
 
 _MOST_GREEDY_PICKS = 2048
 _MOST_GREEDY_CANDIDATES = 32768
@@ -59,8 +60,8 @@ def critical_gain(
         Bracket(exactly 3)
     """
     clock, generator, rate = Clock(time_limit, progress), make_generator(seed), as_number(c, "c")
-    space = check_space(domain, kernel, noise, generator)
-    pool = space.pool
+    problem = gain_problem(domain, kernel, noise, generator)
+    pool = problem.pool
     if len(pool) == 0:
         return Bracket(1, 1, False)
     if rate < 1e-9 * min(1.0, pool.signal):
@@ -69,13 +70,13 @@ def critical_gain(
     with clock.share(0.3):
         run = _greedy_until_sublinear(pool, rate, generator, clock)
     lower = _proved_lower(run, rate)
-    relaxation = space.relaxation(pool, REPEATS, run.picks, generator)
+    relaxation = problem.relaxation(pool, REPEATS, run.picks, generator)
     with clock.share(0.7):
         # On a small pool it is cheap to converge until single picks can be told apart.
         upper = critical_upper(relaxation, rate, clock, 1e-7 if len(pool) <= 64 else 1e-3, lower)
     if relaxation.tangent is not None:
         lower = _raise_by_rounding(relaxation.tangent, rate, lower, upper, clock)
-    lower, upper = _close_by_enumeration(space, rate, lower, upper, clock)
+    lower, upper = _close_by_enumeration(problem, rate, lower, upper, clock)
     lower = _raise_by_exchange(pool, run, rate, lower, upper, clock)
     if lower < upper and run.rounding > 0.01 * rate:
         warn(
@@ -116,7 +117,7 @@ def _greedy_until_sublinear(
     run.picks = kept[run.picks].tolist()
     # The overshoot would only mislead the relaxation's first guess.
     count = max(1, sum(g > rate * k for k, g in enumerate(itertools.accumulate(run.increments), 1)))
-    return GreedyRun(run.picks[: count + 1], run.increments[: count + 1], None, run.rounding)
+    return GreedyRun(run.picks[: count + 1], run.increments[: count + 1], run.rounding)
 
 
 def _proved_lower(run: GreedyRun, rate: float) -> int:
@@ -144,12 +145,12 @@ def _raise_by_rounding(
 
 
 def _close_by_enumeration(
-    space: Space, rate: float, lower: int, upper: float, clock: Clock
+    problem: Problem, rate: float, lower: int, upper: float, clock: Clock
 ) -> tuple[int, int | float]:
     allowance = 8.0
-    while space.box is None and lower < upper:
-        allowance -= enumeration_work(len(space.pool), lower, REPEATS)
-        best = enumerate_designs(space.pool, lower, REPEATS, clock) if allowance >= 0 else None
+    while problem.box is None and lower < upper:
+        allowance -= enumeration_work(len(problem.pool), lower, REPEATS)
+        best = enumerate_designs(problem.pool, lower, REPEATS, clock) if allowance >= 0 else None
         if best is None or abs(best.gain - rate * lower) <= best.error:
             break
         lower, upper = (lower + 1, upper) if best.gain > rate * lower else (lower, lower)

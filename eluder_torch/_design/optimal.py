@@ -1,28 +1,19 @@
 """The public search for the best design under any criterion."""
 
-import dataclasses
 from collections.abc import Callable
 
 from torch import Tensor
 
-from .._domain.box import Box, region_of
-from .._domain.limits import Limits
-from .._domain.listing import finite_points
+from .._domain.box import Box
 from .._domain.quotas import Quotas
-from .._util.checks import TensorLike, as_count, as_indices, as_points, as_points_like, require_flag
+from .._util.checks import TensorLike
 from .._util.clock import Clock
-from .._util.errors import Message
 from .._util.memory import limited
 from .._util.modes import detached
-from .._util.seeds import make_generator
-from .criteria.accept import Setting, as_criterion
-from .distributed.footprint import Footprint
-from .distributed.large_search import maximize_in_parts
-from .problem import check_limits, require_room
+from .arguments import design_problem
+from .criteria.accept import as_objective
 from .result import Design
-from .rows import as_rows
-from .search.box_search import BoxSearch, check_start
-from .search.pool_search import maximize_on_pool
+from .solve import solve
 
 
 @detached
@@ -91,62 +82,20 @@ def optimal_design(
         >>> sorted(design.points.flatten().tolist()), design.gain, design.upper_bound
         ([0.0, 0.5, 1.0], 0.5, inf)
     """
-    clock, generator = Clock(time_limit, progress), make_generator(seed)
-    restarts = None if restarts is None else as_count(restarts, "restarts")
-    if certify is not None:
-        require_flag(certify, "certify")
-    box = region_of(domain).tightened() if isinstance(domain, Box) else None
-    candidates = None if isinstance(domain, Box) else domain
-    if box is not None:
-        _refuse_on_a_box(
+    clock = Clock(time_limit, progress)
+    with limited(memory_limit):
+        problem = design_problem(
+            as_objective(criterion),
+            domain,
+            size,
+            given=given,
+            given_noise=given_noise,
+            replace=replace,
             forbidden=forbidden,
+            min_spacing=min_spacing,
             costs=costs,
             budget=budget,
             quotas=quotas,
-            memory_limit=memory_limit,
+            start=start,
         )
-        require_flag(replace, "replace")
-        size, like = as_count(size, "size"), box.lower[None]
-        spacing = check_limits(like, False, min_spacing, None, None, None).spacing
-        limits = Limits(not spacing and (replace or bool(box.continuous.any())), spacing)
-        # Rounding to float32 could break the spacing.
-        dtype = like.dtype if spacing else box.dtype
-        setting = Setting(like, True, dtype, size, limits, given, given_noise)
-        checked, noise = as_criterion(criterion, setting)
-        require_room(checked, size, like)
-        if start is not None:
-            typed = as_points(start, "start", batched=False).detach()
-            start = as_points_like(typed, "start", like, "the box", batched=False)
-            start = box.unrounded(start.to(typed.dtype))
-            check_start(start, box, size, checked.given.points, limits)
-        if (candidates := finite_points(box)) is None:
-            search = BoxSearch(box, checked, noise, size, limits, generator, clock)
-            return search.run(start, restarts, certify, dtype)
-        if start is not None:
-            start = (start[:, None] == candidates).all(-1).nonzero()[:, 1]
-
-    assert candidates is not None
-    with limited(memory_limit):
-        rows = as_rows(criterion, candidates, "domain", given)
-        limits = check_limits(rows.points, replace, min_spacing, costs, budget, quotas)
-        pool = rows.checked(size, limits, given_noise, forbidden)
-        first = None if start is None else as_indices(start, "start", len(rows.points))
-        settings = first, restarts, certify is not False, generator, clock
-        if Footprint(pool, swaps=True).fits():
-            design = maximize_on_pool(pool.problem(), *settings)
-        else:
-            design = maximize_in_parts(pool, *settings)
-    if box is None:
-        return rows.restored(design)
-    continuous = design.continuous and dataclasses.replace(design.continuous, indices=None)
-    return dataclasses.replace(design, indices=None, continuous=continuous)
-
-
-def _refuse_on_a_box(**arguments: object) -> None:
-    for name in (name for name, value in arguments.items() if value is not None):
-        raise ValueError(
-            Message(
-                f"`{name}` needs a pool of candidates, but domain is a Box. Pass candidates, "
-                + ("or drop it." if name == "memory_limit" else "or give the Box a constraint.")
-            )
-        )
+        return solve(problem, restarts, certify, seed, clock)

@@ -1,42 +1,42 @@
 """Turn a search's findings into a `Design`."""
 
 import math
+from dataclasses import replace
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from .._util.clock import Clock
 from .._util.errors import PrecisionWarning, warn
 from .bounds.certificate import Bounds
 from .bounds.relaxation import Tangent
-from .pool import Pool
+from .problem import Problem
 from .result import ContinuousDesign, Design
 
+D = TypeVar("D", Design, ContinuousDesign)
 
-def continuous_design(
-    tangent: Tangent | None, allowed: Tensor | None, dtype: torch.dtype
-) -> ContinuousDesign | None:
+
+def continuous_design(problem: Problem, tangent: Tangent | None) -> ContinuousDesign | None:
+    """`tangent` lies on the problem's pool, or in its box."""
     if tangent is None:
         return None
     weights, order = tangent.at.weights.sort(descending=True, stable=True)
     order = order[weights > 1e-9]
-    indices = None if allowed is None else allowed[tangent.support[order]]
-    points = tangent.at.pool.points[order]
-    return ContinuousDesign(points.to(dtype), indices, tangent.at.weights[order])
+    indices = None if problem.indices is None else problem.indices[tangent.support[order]]
+    found = ContinuousDesign(tangent.at.pool.points[order], indices, tangent.at.weights[order])
+    return _for_the_user(found, problem)
 
 
 def make_design(
-    chosen: Pool,
-    indices: Tensor | None,
+    picked: Problem,
     bounds: Bounds,
-    dtype: torch.dtype,
     clock: Clock,
     *,
     rounding: float | None = None,
-    cost: float | None = None,
     continuous: ContinuousDesign | None = None,
 ) -> Design:
-    """The gain is recomputed from the points alone. `rounding` is for each point, if known."""
+    """From the part that holds the picks, in order. `rounding` is for each of them, if known."""
+    chosen, limits = picked.criterion.pool(picked.points, picked.noise, check=False), picked.limits
     increments = chosen.criterion.increments(chosen.rows, chosen.noise)
     gain = increments.sum().item()
     if not chosen.criterion.incremental:
@@ -60,16 +60,31 @@ def make_design(
         )
     upper = bounds.values.clone()
     upper[: len(chosen)] = upper[: len(chosen)].fmax(increments.cumsum(0))
-    return Design(
-        points=chosen.points.to(dtype),
-        indices=indices,
+    design = Design(
+        points=picked.points,
+        indices=picked.indices,
         gain=gain,
         gain_error=error,
         upper_bound=max(bounds.final, gain),
         certificate=bounds.source,
         increments=increments,
         upper_bounds=upper,
-        cost=cost,
+        cost=None if limits.costs is None else math.fsum(limits.costs.tolist()),
         continuous=continuous,
         timed_out=clock.timed_out,
     )
+    return _for_the_user(design, picked)
+
+
+def _for_the_user(found: D, problem: Problem) -> D:
+    """With points in the form in which the candidates came."""
+    if problem.sparse is None:
+        indices = found.indices if problem.indexed else None
+        return replace(found, points=found.points.to(problem.dtype), indices=indices)
+    assert found.indices is not None
+    fields, device = (
+        vars(found) | {"points": problem.sparse.rows(found.indices)},
+        problem.sparse.device,
+    )
+    moved: dict[str, Any] = {k: v.to(device) for k, v in fields.items() if isinstance(v, Tensor)}
+    return replace(found, **moved)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._design.space import check_space
+from .._design.arguments import gain_problem
 from .._domain.box import Box
 from .._domain.rows import first_occurrences
 from .._util.checks import TensorLike, as_points
@@ -124,7 +124,7 @@ class FunctionClass:
     def _bracket(self, domain: Any, search: Search) -> Findings:
         if not isinstance(domain, Box):
             return self._longest(self._inputs(domain, "domain"), True, search)
-        space = check_space(domain, None, 1.0, search.generator)
+        space = gain_problem(domain, None, 1.0, search.generator)
         return self._longest(self._inputs(space.pool.points, "domain"), space.box is None, search)
 
     def _longest(self, x: Tensor, whole: bool, search: Search) -> Findings:

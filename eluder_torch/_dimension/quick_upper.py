@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._design.bounds.relaxation import _feasible
 from .._design.bounds.weighted import Observing
-from .._design.pool import Pool
+from .._design.criteria.base import Pool
 from .._domain.limits import Limits
 from .._numerics.distance import ROUNDOFF
 from .._util.clock import Clock

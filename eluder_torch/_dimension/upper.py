@@ -12,8 +12,8 @@ import torch
 
 from .._design.bounds.certificate import Certificate
 from .._design.bounds.relaxation import Crossing, Relaxation
-from .._design.pool import Pool
-from .._design.space import Space
+from .._design.criteria.base import Pool
+from .._design.problem import Problem
 from .._domain.envelope import envelope_of
 from .._domain.limits import Limits
 from .._numerics.distance import ROUNDOFF
@@ -86,7 +86,7 @@ def least_level(pool: Pool) -> float:
 
 
 def certified_uppers(
-    space: Space, pool: Pool, picks: list[int], search: Search, condition: float = 1.0
+    space: Problem, pool: Pool, picks: list[int], search: Search, condition: float = 1.0
 ) -> Uppers:
     """Bounds by name, for sequences in which each width exceeds ε/`condition`.
 

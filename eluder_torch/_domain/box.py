@@ -225,10 +225,20 @@ def region_of(box: Box) -> Region:
     if box.at_most is not None:
         counted = list(box.at_most[0])
         unused[counted] = box.lower[counted]
-    bounds = box.lower, box.upper
-    constraints = box.equalities, box.inequalities, box.constraint
-    columns = box.levels, box._steps, box.log, box.at_most
-    region = Region(*bounds, *constraints, *columns, box._dtype, unused, implied=bounds)
+    region = Region(
+        box.lower,
+        box.upper,
+        box.equalities,
+        box.inequalities,
+        box.constraint,
+        box.levels,
+        box._steps,
+        box.log,
+        box.at_most,
+        box._dtype,
+        unused,
+        implied=(box.lower, box.upper),
+    )
     return replace(region, implied=region.implied_bounds())
 
 

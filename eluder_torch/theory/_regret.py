@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from .._covariance.recognise import Kernel
+from .._design.arguments import gain_problem
 from .._design.bounds.relaxation import BoundAt
-from .._design.space import check_space
 from .._dimension.function_class import FunctionClass, require_class
 from .._domain.limits import REPEATS
 from .._util.checks import TensorLike, as_count, as_number, as_probability
@@ -227,7 +227,7 @@ def gp_ucb_regret_bound(
     """
     steps, delta = as_count(steps, "steps", least=1), as_probability(delta, "delta")
     generator, clock = make_generator(0), Clock(time_limit)
-    space = check_space(arms, kernel, as_number(noise, "noise"), generator)
+    space = gain_problem(arms, kernel, as_number(noise, "noise"), generator)
     pool = space.pool
     if space.box is not None or len(pool) == 0:
         raise ValueError("arms must be a finite set of points, and not empty. Pass one a row.")

@@ -9,9 +9,9 @@ import torch
 from pytest import approx
 
 import eluder_torch as et
+from eluder_torch._design.arguments import gain_problem
 from eluder_torch._design.bounds.rank_aware import RankAware
 from eluder_torch._design.search import pool_search
-from eluder_torch._design.space import check_space
 
 import small_designs
 from oracles import f64
@@ -26,7 +26,7 @@ def test_no_bound_is_below_the_exhaustive_optimum(first):
 def test_the_rank_aware_plane_lies_above_designs_of_every_size():
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(7, 9))
-    pool = check_space(rows, None, 0.3, torch.Generator()).pool
+    pool = gain_problem(rows, None, 0.3, torch.Generator()).pool
     for total in (0.4, 1, 2.5, 4, 30):
         weights = f64(rng.dirichlet(np.ones(7))) * total
         at = RankAware(pool, weights, pool.criterion.factors(pool, 0)[0])

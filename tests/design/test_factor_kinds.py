@@ -62,7 +62,7 @@ def listed(lower, upper, **limits):
 @pytest.fixture
 def unlisted(monkeypatch):
     """Small grids take the path of those that are too large to list."""
-    for module in ("optimal", "space", "search.box_search"):
+    for module in ("arguments", "search.box_search"):
         monkeypatch.setattr(f"eluder_torch._design.{module}.finite_points", lambda *_: None)
 
 

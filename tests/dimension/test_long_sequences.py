@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch._design.space import check_space
+from eluder_torch._design.arguments import gain_problem
 from eluder_torch._dimension import upper
 from eluder_torch._dimension.searches import walk
 from eluder_torch._dimension.searches.ball import usable_candidates
@@ -24,7 +24,7 @@ from oracles import Spec, point_sets, rand, specs
 
 def pool_of(x, epsilon, spec=None):
     kernel, generator = spec and spec.kernel(), torch.Generator().manual_seed(0)
-    return check_space(x, kernel, (epsilon / 2) ** 2, generator).pool, generator
+    return gain_problem(x, kernel, (epsilon / 2) ** 2, generator).pool, generator
 
 
 @settings(max_examples=15)
@@ -32,7 +32,7 @@ def pool_of(x, epsilon, spec=None):
 def test_the_bound_from_the_closest_pair_holds(spec, x, epsilon):
     """Small pools are searched exhaustively, so the certificate is asked for directly."""
     generator, unit = torch.Generator().manual_seed(0), (epsilon / 2) ** 2
-    space = check_space(x, spec.kernel(), unit, generator)
+    space = gain_problem(x, spec.kernel(), unit, generator)
     pool = space.pool.subset(usable_candidates(space))
     assume(len(pool) > 1)
     gram = spec.gram(pool.points)

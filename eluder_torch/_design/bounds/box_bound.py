@@ -19,8 +19,7 @@ from ..._domain.region import Region
 from ..._domain.sampling import Sampler
 from ..._numerics.linalg import identity
 from ..._util.clock import Clock
-from ..criteria.base import Criterion
-from ..pool import Observed, Pool
+from ..criteria.base import Criterion, Observed, Pool
 from .certificate import Bounds, Certificate, prior_certificate
 from .relaxation import Goal, Relaxation, Tangent
 

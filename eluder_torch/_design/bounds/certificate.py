@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._domain.limits import Limits
 from ..._numerics.distance import ROUNDOFF
-from ..pool import Pool
+from ..criteria.base import Pool
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,20 +4,22 @@ Both start from C = I + K/noise on the whole pool. docs/certificates.md has the 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from ..._covariance.forms import Features
 from ..._domain.limits import Limits
 from ..._numerics.distance import ROUNDOFF
 from ..._numerics.linalg import diagonal, identity, plus_identity, solve_lower
-from ..._posterior.factor import Factor
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries
 from ..._util.seeds import make_generator
-from ..pool import Pool
+from ..criteria.base import Observed, Pool
+from ..criteria.gain import Gain
 from .certificate import Certificate
+from .rank_aware import rank_aware_form
 from .relaxation import BoundAt, Relaxation
 
 _MOST_CANDIDATES = 1000
@@ -26,18 +28,15 @@ _MOST_STEPS = 80
 
 
 def dense_certificates(
-    pool: Pool,
-    factor: Factor,
-    plain_pool: Callable[[Tensor], Pool],
-    limits: Limits,
-    picks: list[int],
-    clock: Clock,
+    pool: Pool, limits: Limits, picks: list[int], clock: Clock
 ) -> Iterator[tuple[Certificate, str]]:
-    """`factor` holds the given points. `plain_pool` makes a pool of features at noise 1."""
-    count, size = len(pool), len(picks)
+    """Those that apply to designs like `picks`, each with its name. They are for plain gain."""
+    count, size, gain = len(pool), len(picks), pool.criterion
     roomy = count <= _MOST_CANDIDATES and 24 * count**2 <= allowed_entries()
-    if limits.repeats or not roomy or not count / 8 <= size < count or clock.expired():
+    dense = count / 8 <= size < count and not limits.repeats
+    if not (isinstance(gain, Gain) and roomy and dense) or clock.expired():
         return
+    factor = gain.factors(pool.subset(slice(0)), 0)[0]
     scale = pool.noise.rsqrt()
     matrix = plus_identity(factor.joint(pool.rows, pool.rows) * scale[:, None] * scale)
     matrix = (matrix + matrix.mT) / 2
@@ -54,20 +53,16 @@ def dense_certificates(
     if (found := _linx(matrix, chosen, clock)) is not None:
         yield widened(*found), "linx"
     if 3 * size > count and not clock.expired():
-        yield widened(*_complement(matrix, chosen, plain_pool, clock)), "complement"
+        yield widened(*_complement(matrix, chosen, clock)), "complement"
 
 
-def _complement(
-    matrix: Tensor,
-    chosen: Tensor,
-    plain_pool: Callable[[Tensor], Pool],
-    clock: Clock,
-) -> tuple[float, Tensor]:
+def _complement(matrix: Tensor, chosen: Tensor, clock: Clock) -> tuple[float, Tensor]:
     """The best points to take are the best to leave out under the inverse matrix."""
     values, vectors = torch.linalg.eigh(matrix)
-    inverse = plain_pool(vectors * (values[-1] / values - 1).clamp_min(0).sqrt())
+    rows = vectors * (values[-1] / values - 1).clamp_min(0).sqrt()
+    inverse = Gain(Features(), Observed(rows[:0], rows[:0, 0])).pool(rows, 1.0)
     left_out = (chosen == 0).nonzero()[:, 0].tolist()
-    form = inverse.criterion.sharper_form(inverse.rows, len(left_out))
+    form = rank_aware_form(inverse, len(left_out))
     relaxation = Relaxation(inverse, Limits(), left_out, make_generator(0), form)
     found = relaxation.solve(BoundAt(len(left_out)), clock, tolerance=2e-4, effort=_EFFORT)
     slopes = values[-1].log() - found.slopes

@@ -11,8 +11,17 @@ from torch import Tensor
 
 from ..._numerics.distance import ROUNDOFF
 from ..._posterior.factor import Factor
-from ..pool import Pool
-from .weighted import Weighted
+from ..criteria.base import Pool
+from ..criteria.gain import Gain
+from .weighted import Form, Weighted
+
+
+def rank_aware_form(pool: Pool, size: float) -> Form | None:
+    """None unless the criterion is plain gain, with more directions than the points can span."""
+    gain = pool.criterion
+    if not isinstance(gain, Gain) or 0 < gain.covariance.feature_count(pool.rows) <= size:
+        return None
+    return lambda part, weights: RankAware(part, weights, gain.factors(part, 0)[0])
 
 
 class RankAware(Weighted):

@@ -17,8 +17,9 @@ from ..._posterior.make_factor import uses_feature_form
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries, chunks
 from ..._util.seeds import make_generator
-from ..pool import Pool
+from ..criteria.base import Pool
 from .certificate import Bounds, Certificate, prior_certificate
+from .rank_aware import rank_aware_form
 from .weighted import Form, Observing, Weighted
 
 _MOMENTUM = 0.75
@@ -107,11 +108,11 @@ class Relaxation:
     def sharpen(
         self, best: Certificate, goal: Goal, clock: Clock, *, effort: float = 8e10
     ) -> Certificate:
-        """After `solve`: `best`, or a better one from the criterion's sharper relaxation."""
+        """After `solve`: `best`, or a better one from the rank-aware relaxation."""
         size = self.weights.sum().item()
         other = copy.copy(self)
         other._generator = make_generator(0)  # so that the search's own draws stay as they are
-        other._form = self.pool.criterion.sharper_form(self.pool.rows, size)
+        other._form = rank_aware_form(self.pool, size)
         if other._form is None or self.tangent is None or clock.expired():
             return best
         kept = self.weights.topk(min(max(other._room(), 0), len(self.weights))).indices

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._domain.limits import Limits
-from ..pool import Pool
+from ..criteria.base import Pool
 from .certificate import Certificate
 
 

@@ -1,8 +1,8 @@
-"""All that a search knows about a criterion."""
+"""All that a search knows about a criterion: itself, a pool of candidates under it, and a state."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -11,14 +11,20 @@ from torch import Tensor
 
 from ..._covariance.forms import Covariance
 from ..._domain.envelope import Envelope, envelope_of
-from ..._domain.limits import Limits
 from ..._domain.region import Region
-from ..._util.clock import Clock
-from ..bounds.certificate import Certificate
-from ..bounds.weighted import Form
-from ..pool import Observed, Pool, State
+from ..._posterior.factor import Index
 
 C = TypeVar("C", bound="Criterion")
+
+
+class Observed(NamedTuple):
+    """Points that are conditioned on, with one noise variance each."""
+
+    points: Tensor
+    noise: Tensor
+
+    def joined(self, other: "Observed") -> "Observed":
+        return Observed(*map(torch.cat, zip(self, other, strict=True)))
 
 
 class Entries(NamedTuple):
@@ -57,7 +63,7 @@ class Criterion(ABC):
         """Of designs (..., n, d), with a gradient where it has one."""
 
     @abstractmethod
-    def state(self, pool: Pool, capacity: int) -> State: ...
+    def state(self, pool: "Pool", capacity: int) -> "State": ...
 
     @abstractmethod
     def work(self, rows: Tensor, size: int, candidates: int) -> float: ...
@@ -83,7 +89,7 @@ class Criterion(ABC):
         *,
         check: bool = True,
         prior: Tensor | None = None,
-    ) -> Pool:
+    ) -> "Pool":
         """`points` are float64 unless `in_place`. If not `check`, others like them were checked.
 
         `prior`, from an earlier pool with these points, may save working it out again.
@@ -115,19 +121,9 @@ class Criterion(ABC):
         """`incremental`: the criterion for further points, once these are picked."""
         return replace(self, given=self.given.joined(picks))
 
-    def set_scorer(self, pool: Pool, size: int) -> SetScorer | None:
+    def set_scorer(self, pool: "Pool", size: int) -> SetScorer | None:
         """For trying every design on a small pool; None if that would prove nothing."""
         return None
-
-    def sharper_form(self, rows: Tensor, size: float) -> Form | None:
-        """`concave`: a relaxation that is tighter, and dearer, than its own for such designs."""
-        return None
-
-    def further_certificates(
-        self, pool: Pool, limits: Limits, picks: list[int], clock: Clock
-    ) -> Iterator[tuple[Certificate, str]]:
-        """Any others, each with its name, for designs like `picks`."""
-        return iter(())
 
     def envelope(self, box: Region) -> Envelope | None:
         """`concave`: what carries its certificates from a sample to a whole box."""
@@ -136,3 +132,102 @@ class Criterion(ABC):
     def ceiling(self, size: int) -> tuple[Tensor | float, str]:
         """What no design of 1, 2, …, size points exceeds, wherever they lie, and why."""
         return math.inf, "none"
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """Candidates in memory. `rows` and `prior` are what the criterion works out once for each."""
+
+    criterion: Criterion
+    points: Tensor
+    rows: Tensor
+    prior: Tensor
+    noise: Tensor
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    @property
+    def signal(self) -> float:
+        """The largest k(x, x)/noise."""
+        return (self.prior / self.noise).max().item() if len(self) else 0.0
+
+    @property
+    def slack(self) -> float:
+        """The error allowed in a fast kernel column: a tiny share of the noise."""
+        return 1e-10 / max(self.signal, 1.0)
+
+    def with_noise(self, noise: Tensor | float) -> "Pool":
+        values = torch.as_tensor(noise, dtype=torch.float64, device=self.points.device)
+        return replace(self, noise=values.expand(len(self)))
+
+    def subset(self, indices: Tensor | slice) -> "Pool":
+        """Always in float64. Greedy needs no more than subsets and scores of a large pool."""
+        points = self.points[indices].double()
+        rows = points if self.rows is self.points else self.rows[indices]
+        return Pool(self.criterion, points, rows, self.prior[indices], self.noise[indices])
+
+    def index(self, picks: list[int]) -> Tensor:
+        return torch.tensor(picks, dtype=torch.long, device=self.points.device)
+
+    def work(self, size: int, candidates: int) -> float:
+        """About how many operations scoring `candidates` after `size` points takes."""
+        return self.criterion.work(self.rows, size, candidates)
+
+    def state(self, capacity: int = 0) -> "State":
+        """The state before any pick, with room for `capacity` of them."""
+        return self.criterion.state(self, capacity)
+
+
+class State(ABC):
+    """Scores additions to the picks so far. Each further method serves one trait of `Criterion`."""
+
+    pool: Pool
+
+    @abstractmethod
+    def add(self, indices: Index) -> Tensor:
+        """Pick candidates. Returns their increments; of several, only the sum need be right."""
+
+    @abstractmethod
+    def growth(self) -> Tensor:
+        """exp(increment) − 1 for every candidate, which is 0 or more and needs no logarithm."""
+
+    def rounding(self, pool: Pool | None = None) -> float:
+        """Bound the rounding error of an increment, for the candidates of `pool` or its own."""
+        return 0.0
+
+    def cancellation(self, index: Tensor) -> Tensor:
+        """By what factor subtraction has magnified the rounding in a candidate's growth."""
+        return self.pool.noise.new_zeros(index.shape)
+
+    def expect_bursts(self) -> None:
+        """Ask the device now for whatever a pick would wait for."""
+        return
+
+    def swap_ratios(self, picks: Tensor) -> Tensor:
+        """`incremental`: exp(change) for swapping each of the picks for each candidate."""
+        raise NotImplementedError
+
+    def observe(self, rows: Tensor, noise: Tensor) -> None:
+        """`incremental`: pick points that are not among the candidates."""
+        raise NotImplementedError
+
+    def restricted(self, indices: Tensor) -> "State":
+        """`submodular`: a copy on part of the pool, which holds until the next is asked for."""
+        raise NotImplementedError
+
+    def add_weighted(self, indices: Tensor, weights: Tensor) -> float:
+        """`concave`: pick candidates `weights` times each, and return the criterion's total."""
+        raise NotImplementedError
+
+    def sensitivity(self) -> Tensor:
+        """`concave`: noise times the derivative in each candidate's weight."""
+        raise NotImplementedError
+
+    def sensitivity_bound(self, pool: Pool) -> Tensor:
+        """`concave`: at least that, whatever the rounding, for any candidates."""
+        raise NotImplementedError
+
+    def tangent_error(self, weights: Tensor) -> float:
+        """`concave`: bound the rounding in the total less weights·slopes, after `add_weighted`."""
+        raise NotImplementedError

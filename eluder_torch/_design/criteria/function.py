@@ -14,8 +14,7 @@ from torch import Tensor
 from ..._posterior.factor import Index
 from ..._util.checks import as_tensor
 from ..._util.memory import chunks
-from ..pool import Pool, State
-from .base import Criterion
+from .base import Criterion, Pool, State
 
 _CALL = 1e6  # operations that a call from Python counts for
 _MOST_AT_ONCE = 256  # designs under one vmap; the function's own temporaries are unknown

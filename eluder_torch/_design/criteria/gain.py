@@ -1,22 +1,13 @@
 """Information gain: log det(I + K/noise), after the given points."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..._covariance.forms import Features
-from ..._domain.limits import Limits
 from ..._gain.functional import gain_of, increments_of_points
 from ..._gain.logdet import increments_of
 from ..._posterior.factor import Index
-from ..._util.clock import Clock
-from ..bounds.certificate import Certificate
-from ..bounds.dense import dense_certificates
-from ..bounds.rank_aware import RankAware
-from ..bounds.weighted import Form
-from ..pool import Observed, Pool
-from .base import SetScorer
+from .base import Pool, SetScorer
 from .kernel import KernelCriterion, KernelState
 
 
@@ -32,20 +23,6 @@ class Gain(KernelCriterion):
 
     def state(self, pool: Pool, capacity: int) -> "GainState":
         return GainState(pool, self.factors(pool, capacity))
-
-    def sharper_form(self, rows: Tensor, size: float) -> Form | None:
-        if 0 < self.covariance.feature_count(rows) <= size:
-            return None  # the points can span every direction that there is
-        return lambda pool, weights: RankAware(pool, weights, self.factors(pool, 0)[0])
-
-    def further_certificates(
-        self, pool: Pool, limits: Limits, picks: list[int], clock: Clock
-    ) -> Iterator[tuple[Certificate, str]]:
-        def plain_pool(rows: Tensor) -> Pool:
-            return Gain(Features(), Observed(rows[:0], rows[:0, 0])).pool(rows, 1.0)
-
-        posterior = self.factors(pool.subset(slice(0)), 0)[0]
-        return dense_certificates(pool, posterior, plain_pool, limits, picks, clock)
 
     def set_scorer(self, pool: Pool, size: int) -> SetScorer:
         state, scale = self.state(pool, 0), pool.noise.rsqrt()

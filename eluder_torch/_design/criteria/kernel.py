@@ -14,8 +14,7 @@ from ..._numerics.linalg import not_psd, require_psd
 from ..._posterior.factor import Factor
 from ..._posterior.make_factor import make_factor, uses_feature_form
 from ..._util.memory import allowed_entries
-from ..pool import Observed, Pool, State
-from .base import Criterion, Entries
+from .base import Criterion, Entries, Observed, Pool, State
 
 K = TypeVar("K", bound="KernelCriterion")
 

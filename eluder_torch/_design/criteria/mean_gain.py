@@ -23,8 +23,7 @@ from ..._numerics.linalg import (
 )
 from ..._posterior.factor import Index
 from ..._util.memory import chunks, require_memory
-from ..pool import Observed, Pool, State
-from .base import Entries
+from .base import Entries, Observed, Pool, State
 from .kernel import KernelCriterion, psd_sample
 
 _MOST_GAIN = 600  # of one point: scores are its exponential

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..._posterior.factor import Factor, Index
-from ..pool import Observed, Pool
-from .base import SetScorer
+from .base import Observed, Pool, SetScorer
 from .gain import Gain, GainState
 from .kernel import KernelCriterion, KernelState
 

@@ -12,8 +12,7 @@ from ..._numerics.linalg import diagonal, plus_identity
 from ..._posterior.factor import Index
 from ..._posterior.make_factor import make_factor, uses_feature_form
 from ..._util.memory import allowed_entries, chunks, joined, require_memory
-from ..pool import Observed, Pool
-from .base import Entries, SetScorer
+from .base import Entries, Observed, Pool, SetScorer
 from .kernel import KernelCriterion, KernelState
 
 _MOST_DECOMPOSED = 2500  # targets

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..._util.memory import is_limited, require_memory, spare_entries
 from ..._util.modes import queues_work
-from ..problem import Candidates
+from ..problem import Problem
 
 _VECTORS = 24  # of scores, masks and indices, for each candidate whose factor is held
 _SHORTLISTS = 1.7  # a factor, with the copies in its nested shortlists
@@ -21,24 +21,18 @@ class Plan(NamedTuple):
 class Footprint:
     """Sizes in float64 entries."""
 
-    def __init__(
-        self, candidates: Candidates, size: int | None = None, *, swaps: bool = False
-    ) -> None:
-        points, criterion, limits = candidates.points, candidates.criterion, candidates.limits
-        if size is None:
-            size = (
-                candidates.size if candidates.limits.repeats else min(candidates.size, len(points))
-            )
+    def __init__(self, problem: Problem, *, swaps: bool = False) -> None:
+        points, criterion, size = problem.points, problem.criterion, problem.size
         self._count, self._device = len(points), points.device
         self._what = f"Choosing {size:,} of {len(points):,} candidates"
         columns, entries = points.shape[1], criterion.entries(points[:0].double(), size)
         self.factor, self.fixed = entries.factor, entries.fixed + 6 * size * columns
         self.each = _SHORTLISTS * (self.factor + columns + entries.derived + _VECTORS)
         self.each += entries.swaps if swaps else 0
-        self._held = self.each - (columns if candidates.used_in_place(greedy=not swaps) else 0)
+        self._held = self.each - (columns if problem.used_in_place(greedy=not swaps) else 0)
         self._dear_prior = criterion.covariance.foreign and not criterion.covariance.explicit
         # For each candidate, even in blocks.
-        self._always = 5 + 4 * limits.budgeted + 8 * (limits.labels is not None)
+        self._always = 5 + 4 * problem.limits.budgeted + 8 * (problem.limits.labels is not None)
 
     def fits(self, listed: int = 0) -> bool:
         """Whether the whole pool's factor can be held, and that of `listed` more candidates."""

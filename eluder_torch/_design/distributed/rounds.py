@@ -1,161 +1,143 @@
-"""Greedy selection on a pool that is read in blocks, or that several processes share.
+"""Greedy's choices on a pool that is read in blocks, or that several processes share.
 
 In each round every shard lists its best candidates, the first rank picks among those until one
 that was not listed could win, and every shard takes the picks in. The picks are plain greedy's.
 """
 
-import math
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
 
 from ..._domain.limits import Limits
 from ..._util.clock import Clock
-from ..bounds.certificate import Bounds, Certificate
-from ..pool import Observed
-from ..problem import Candidates
+from ..bounds.certificate import Certificate
+from ..problem import Problem
 from ..search.chooser import SHORTLIST, Chooser, GreedyRun, Rival
-from ..search.greedy import better_greedy, tighten, tighten_at_every_prefix
-from .footprint import Plan
+from .footprint import Footprint, Plan
 from .ranks import Ranks, SharedLimits
 from .shard import Shard
 
-SHARED_LIST = 2 * SHORTLIST  # candidates that a rank sends in a round, whatever its shard's size
-_INDEX, _NOISE, _COST, _POINT = 0, 1, 2, slice(3, None)  # the columns of a list
+_SHARED_LIST = 2 * SHORTLIST  # candidates that a rank sends in a round, whatever its shard's size
 
 
-@dataclass
-class ListedRun(GreedyRun):
-    """A run that keeps its picks' rows of the lists, since no process holds all candidates."""
+class Division:
+    """How a pool is divided into shards and blocks. Indices count through all the shards."""
 
-    rows: Tensor = field(kw_only=True)
+    def __init__(self, problem: Problem, ranks: Ranks) -> None:
+        with ranks.together():
+            plan = Footprint(problem).plan(_SHARED_LIST if ranks.size > 1 else None, ranks.size)
+            problem.require_psd_sample()
+        wide = len(problem.points) and problem.dtype == torch.float64
+        listed, counts, wides = ranks.numbers(plan.listed, len(problem.points), wide).long().T
+        self.problem, self.ranks = problem, ranks
+        self.plan: Plan = plan._replace(listed=int(listed.min()))
+        self.first = int(counts[: ranks.rank].sum())  # the index of this shard's first candidate
+        self._dtype = torch.float64 if wides.any() else torch.float32
 
-    @property
-    def observed(self) -> Observed:
-        return _observed(self.rows.clone())  # what a user gets must not come from inference mode
+    def own(self, indices: Tensor) -> Tensor:
+        """Those that lie in this shard, as its rows."""
+        rows = indices - self.first
+        return rows[(rows >= 0) & (rows < len(self.problem.points))]
 
-    @property
-    def cost(self) -> float:
-        return math.fsum(self.rows[:, _COST].tolist())
+    def gathered(self, own: Tensor, most: int) -> Problem:
+        """The part that holds the rows `own` of every shard, which gives at most `most`."""
+        part = self.problem.part(own)
+        if self.ranks.size == 1:
+            return part
+        priced, length = part.limits.costs is not None, min(most, self.plan.listed)
+        costs = part.noise if part.limits.costs is None else part.limits.costs
+        rows = torch.column_stack([(own + self.first).double(), part.noise, costs, part.points])
+        rows = torch.nn.functional.pad(rows, (0, 0, 0, most - len(own)), value=-1.0)
+        pieces = (self.ranks.gather(piece).flatten(0, 1) for piece in rows.split(max(length, 1)))
+        rows = torch.cat([piece[piece[:, 0] >= 0] for piece in pieces])
+        rows = rows[rows[:, 0].argsort()]
+        return replace(
+            part,
+            indices=rows[:, 0].long(),
+            noise=rows[:, 1],
+            limits=replace(part.limits, costs=rows[:, 2] if priced else None),
+            points=rows[:, 3:].contiguous(),
+            barred=part.barred.new_zeros(len(rows)),
+            dtype=self._dtype,
+        )
 
-
-def _observed(rows: Tensor) -> Observed:
-    return Observed(rows[:, _POINT].contiguous(), rows[:, _NOISE].contiguous())
+    def picked(self, picks: list[int]) -> Problem:
+        """The part that holds these picks, in their order, on every rank."""
+        indices = self.problem.barred.new_tensor(picks, dtype=torch.long)
+        members = self.gathered(self.own(indices.unique()), len(picks))
+        return members.part(members.positions(indices))
 
 
 class Rounds:
-    """`first` is the index, in the whole pool, of this shard's first candidate."""
+    """A `Picker` whose methods every rank must call at once."""
 
-    def __init__(
-        self, candidates: Candidates, size: int, plan: Plan, ranks: Ranks, first: int, clock: Clock
-    ) -> None:
-        self._candidates, self._size, self._plan = candidates, size, plan
-        self._ranks, self._first, self._clock = ranks, first, clock
-        stated = {part.name: getattr(candidates.limits, part.name) for part in fields(Limits)}
-        self._limits = SharedLimits(**stated, ranks=ranks)
-        self._submodular = candidates.criterion.submodular
-        self._bounds = Bounds.unknown(size, candidates.noise)
-
-    def run(self) -> tuple[ListedRun, Bounds]:
-        with self._candidates.criterion.quick_mode():
-            run = better_greedy(self._greedy, self._limits)
-        if run.bounds is not None:
-            self._bounds.offer(run.bounds, "submodularity")
-        return run, self._bounds
-
-    def _greedy(self, per_cost: bool) -> ListedRun:
-        size, ranks, candidates = self._size, self._ranks, self._candidates
-        run = ListedRun(rows=candidates.noise.new_empty(0, 3 + candidates.points.shape[1]))
-        if size == 0:
-            return run
+    def __init__(self, division: Division, per_cost: bool) -> None:
+        problem, ranks = division.problem, division.ranks
+        self._division, self._per_cost, self._rounding = division, per_cost, 0.0
+        stated = {part.name: getattr(problem.limits, part.name) for part in fields(Limits)}
+        self.limits = SharedLimits(**stated, ranks=ranks)
         with ranks.together():
-            shard = Shard(candidates, size, per_cost, self._plan)
-            slopes = shard.prior_slopes()
-        run.bounds = Certificate(0.0, slopes, self._limits).bounds(size)
-        self._bounds.offer(run.bounds, "prior variance")
+            self._shard = Shard(problem, per_cost, division.plan)
+            slopes = self._shard.prior_slopes()
+        self._prior_bounds = Certificate(0.0, slopes, self.limits).bounds(problem.size)
         del slopes
+        self._catch_up(problem.part([]), max(problem.size, division.plan.listed))
 
-        with self._clock.bar("greedy", size) as advance:
-            news = run.rows
-            while True:
-                over = len(run.picks) == size or self._clock.timed_out
-                with ranks.together():
-                    self._pass_on(news, shard)
-                    shard.refresh(size if over else max(size, self._plan.listed))
-                run.rounding = ranks.numbers(max(run.rounding, shard.rounding)).max().item()
-                if self._submodular:
-                    tighten(run, shard.growth.clone(), run.rounding, self._limits)
-                if over or len(news := self._round(run, shard, per_cost)) == 0:
-                    break
-                run.rows = torch.cat([run.rows, news])
-                advance(len(news))
-        if self._submodular:
-            tighten_at_every_prefix(run, self._limits)
-        return run
+    def prior_bounds(self, size: int) -> Tensor:
+        return self._prior_bounds[:size]
 
-    def _pass_on(self, news: Tensor, shard: Shard) -> None:
-        local = news[:, _INDEX].long() - self._first
-        shard.observe(
-            _observed(news), news[:, _COST], local[(local >= 0) & (local < len(shard.growth))]
-        )
+    def growth(self, run: GreedyRun) -> Tensor:
+        return self._shard.growth.clone()
 
-    def _round(self, run: ListedRun, shard: Shard, per_cost: bool) -> Tensor:
-        """Extend `run` alike on every rank, and return the rows of the new picks."""
-        ranks, before = self._ranks, len(run.picks)
+    def rounding(self) -> float:
+        return self._rounding
+
+    def extend(self, run: GreedyRun, size: int, clock: Clock) -> bool:
+        division, ranks, before = self._division, self._division.ranks, len(run.picks)
         with ranks.together():
-            own, rival = self._list(shard)
-        rivals = ranks.numbers(rival.score, rival.candidate + self._first).tolist()
+            members, rival = self._shard.leaders(division.plan.listed)
+        rivals = ranks.numbers(rival.score, rival.candidate + division.first).tolist()
         rival = max((Rival(score, int(index)) for score, index in rivals), key=Rival.rank)
-        listed = own if ranks.size == 1 else self._merged(own)
+        listed = division.gathered(members, division.plan.listed)
 
         # One rank decides, since the others' arithmetic may round differently.
-        outcome = torch.full((self._size - before + 1, 2), -1.0, dtype=torch.float64)
+        outcome = torch.full((size - before + 1, 2), -1.0, dtype=torch.float64)
         with ranks.together():
             if ranks.rank == 0:
                 draft = GreedyRun(list(run.picks), list(run.increments))
-                if len(listed) and not self._clock.expired():
-                    self._choose(draft, listed, rival, shard, per_cost)
+                if len(listed.points) and not clock.expired():
+                    self._choose(draft, listed, rival, clock)
                 rows = [*zip(draft.picks[before:], draft.increments[before:], strict=True)]
-                outcome[: len(rows) + 1] = outcome.new_tensor(
-                    [(draft.rounding, self._clock.timed_out), *rows]
-                )
-        (rounding, timed_out), *picks = ranks.gather(outcome)[0].tolist()
+                outcome[: len(rows) + 1] = outcome.new_tensor([(0, clock.timed_out), *rows])
+        (_, timed_out), *picks = ranks.gather(outcome)[0].tolist()
         run.picks += [int(index) for index, _ in picks if index >= 0]
         run.increments += [increment for index, increment in picks if index >= 0]
-        run.rounding, self._clock.timed_out = max(run.rounding, rounding), bool(timed_out)
-        indices = listed[:, _INDEX].contiguous()
-        return listed[torch.searchsorted(indices, indices.new_tensor(run.picks[before:]))]
+        clock.timed_out = bool(timed_out)
+        if len(run.picks) == before:
+            return False
 
-    def _list(self, shard: Shard) -> tuple[Tensor, Rival]:
-        candidates = self._candidates
-        members, rival = shard.leaders(self._plan.listed)
-        rows = shard.growth.new_zeros(len(members), 3 + candidates.points.shape[1])
-        rows[:, _INDEX], rows[:, _POINT] = members + self._first, candidates.points[members]
-        rows[:, _NOISE] = candidates.noise.expand(len(shard.growth))[members]
-        if self._limits.costs is not None:
-            rows[:, _COST] = self._limits.costs[members]
-        return rows, rival
+        news = listed.part(listed.positions(members.new_tensor(run.picks[before:])))
+        del listed  # before the blocks are built
+        going = len(run.picks) < size and not timed_out
+        self._catch_up(news, max(size, division.plan.listed) if going else size)
+        return going
 
-    def _merged(self, own: Tensor) -> Tensor:
-        padding = (0, 0, 0, self._plan.listed - len(own))
-        rows = self._ranks.gather(torch.nn.functional.pad(own, padding, value=-1.0)).flatten(0, 1)
-        return rows[rows[:, _INDEX] >= 0]
+    def _choose(self, run: GreedyRun, listed: Problem, rival: Rival, clock: Clock) -> None:
+        assert listed.indices is not None
+        pool = self._shard.problem.criterion.pool(listed.points, listed.noise, check=False)
+        tracker = self._shard.tracker.on(listed.limits, pool.points)
+        state = pool.state(listed.size - len(run.picks))
+        chooser = Chooser(state, listed.limits, self._per_cost, tracker)
+        chooser.pool_index, chooser.rival = listed.indices, rival
+        chooser.until_rival(run, listed.size, clock)
+        self._rounding = max(self._rounding, chooser.rounding())
 
-    def _choose(
-        self, run: GreedyRun, rows: Tensor, rival: Rival, shard: Shard, per_cost: bool
-    ) -> None:
-        size, clock, limits = self._size, self._clock, self._candidates.limits
-        pool = shard.criterion.pool(*_observed(rows), check=False)
-        if self._ranks.size == 1:
-            limits = limits.subset(rows[:, _INDEX].long())
-        elif limits.costs is not None:
-            limits = replace(limits, costs=rows[:, _COST])
-        tracker = shard.tracker.on(limits, pool.points)
-        chooser = Chooser(pool.state(size - len(run.picks)), limits, per_cost, tracker)
-        chooser.pool_index, chooser.rival = rows[:, _INDEX].long(), rival
-        chooser.step(run, size, clock, chooser.best())
-        while self._submodular and len(run.picks) < size and not clock.expired():
-            if not chooser.step(run, size, clock):
-                break
-        run.rounding = chooser.rounding()
+    def _catch_up(self, news: Problem, count: int) -> None:
+        """Take in picks, and make the `count` best scores of each shard exact."""
+        assert news.indices is not None
+        ranks, shard = self._division.ranks, self._shard
+        with ranks.together():
+            shard.observe(news, self._division.own(news.indices))
+            shard.refresh(count)
+        self._rounding = ranks.numbers(max(self._rounding, shard.rounding)).max().item()

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..._domain.tracker import Tracker
 from ..bounds.certificate import prior_certificate
-from ..pool import Observed, State
-from ..problem import Candidates
+from ..criteria.base import Observed, State
+from ..problem import Problem
 from ..search.chooser import WIDEST_TIE, Rival, scores_of, shortlist
 from .footprint import Plan
 
@@ -24,43 +25,44 @@ class Shard:
     where it is too low to matter it is left stale. Without one, the factor is kept.
     """
 
-    def __init__(self, candidates: Candidates, size: int, per_cost: bool, plan: Plan) -> None:
-        self._candidates, self._per_cost, self._block = candidates, per_cost, plan.block
-        self.criterion = candidates.criterion  # with the picks so far among its given points
-        self.tracker = Tracker(candidates.limits, candidates.points, candidates.barred.clone())
+    def __init__(self, problem: Problem, per_cost: bool, plan: Plan) -> None:
+        self.problem = problem  # with the picks so far among its criterion's given points
+        self._per_cost, self._block = per_cost, plan.block
+        self.tracker = Tracker(problem.limits, problem.points, problem.barred.clone())
         self.growth = torch.full_like(self.tracker.closed, -1.0, dtype=torch.float64)
         self.rounding = 0.0
         self._prior = torch.empty_like(self.growth) if plan.keeps_prior else None
         self._pinned: tuple[Tensor, State] | None = None
-        if plan.block is None and not candidates.barred.all():
-            allowed = (~candidates.barred).nonzero()[:, 0]
-            self._pinned = allowed, candidates.pool(allowed).state(size)
-        self._live = ~candidates.barred
+        if plan.block is None and not problem.barred.all():
+            allowed = problem.allowed()
+            self._pinned = allowed, problem.pool_of(allowed).state(problem.size)
+        self._live = ~problem.barred
         self.growth.masked_fill_(self._live, math.inf)
 
     def prior_slopes(self) -> Tensor:
         """What each candidate would add on its own. This must come before any `refresh`."""
         slopes = torch.zeros_like(self.growth)
         for index in self._blocks(self._live):
-            pool = self._candidates.pool(index) if self._pinned is None else self._pinned[1].pool
-            slopes[index] = prior_certificate(pool, self._candidates.limits).slopes
+            pool = self.problem.pool_of(index) if self._pinned is None else self._pinned[1].pool
+            slopes[index] = prior_certificate(pool, self.problem.limits).slopes
             if self._prior is not None:
                 self._prior[index] = pool.prior
         return slopes
 
-    def observe(self, picks: Observed, costs: Tensor, own: Tensor) -> None:
+    def observe(self, picks: Problem, own: Tensor) -> None:
         """Condition on picks, of which the rows `own` came from this shard."""
+        criterion, seen = self.problem.criterion, Observed(picks.points, picks.noise)
         if self._pinned is not None:
-            self._pinned[1].observe(self.criterion.embed(picks.points), picks.noise)
-        self.criterion = self.criterion.after(picks)
-        self.tracker.take(own, picks.points, costs)
-        if not self._candidates.limits.repeats:
+            self._pinned[1].observe(criterion.embed(seen.points), seen.noise)
+        self.problem = replace(self.problem, criterion=criterion.after(seen))
+        self.tracker.take(own, seen.points, picks.limits.costs)
+        if not self.problem.limits.repeats:
             self._live[own], self.growth[own] = False, -1.0
 
     def refresh(self, count: int) -> None:
         """Make the growth exact for the `count` best open candidates, and any that score more."""
         stale = self._live.clone()
-        if self._block is None or not self.criterion.submodular:
+        if self._block is None or not self.problem.criterion.submodular:
             self._recompute(stale)
             return
         stride = max(1, len(stale) // _SAMPLE)
@@ -86,7 +88,7 @@ class Shard:
         return listed.nonzero()[:, 0], rival
 
     def _scores(self, closed_too: bool = False) -> Tensor:
-        scores = scores_of(self.growth, self._candidates.limits, self._per_cost)
+        scores = scores_of(self.growth, self.problem.limits, self._per_cost)
         return scores if closed_too else scores.masked_fill(self.tracker.closed, -1.0)
 
     def _blocks(self, mask: Tensor) -> Iterator[Tensor]:
@@ -104,7 +106,7 @@ class Shard:
             return
         for index in self._blocks(due):
             prior = None if self._prior is None else self._prior[index]
-            state = self._candidates.pool(index, self.criterion, prior).state()
+            state = self.problem.pool_of(index, prior).state()
             self.growth[index] = state.growth()
             self.rounding = max(self.rounding, state.rounding())
             del state  # before the next block's is built

@@ -8,20 +8,18 @@ import torch
 from torch import Tensor
 
 from ..._domain.ascent import ascend
-from ..._domain.limits import Limits
 from ..._domain.listing import finite_points
 from ..._domain.moves import neighbours, slid
-from ..._domain.region import Region
 from ..._domain.rows import first_occurrences
 from ..._domain.sampling import Sampler
-from ..._domain.tracker import Tracker, well_spaced
+from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
 from ..._util.errors import Message, PrecisionWarning
 from ..bounds.box_bound import certify_box
 from ..bounds.certificate import Bounds
-from ..criteria.base import Criterion
+from ..criteria.base import Observed, Pool
 from ..criteria.function import UserFunction
-from ..pool import Observed, Pool
+from ..problem import Problem
 from ..report import continuous_design, make_design
 from ..result import Design
 from .exchange import Draft, Exchange
@@ -41,46 +39,29 @@ class _Found(NamedTuple):
 
 
 class BoxSearch:
-    def __init__(
-        self,
-        box: Region,
-        criterion: Criterion,
-        noise: Tensor,
-        size: int,
-        limits: Limits,
-        generator: torch.Generator,
-        clock: Clock,
-    ) -> None:
-        self._box, self._criterion, self._noise, self._size = box, criterion, noise, size
+    def __init__(self, problem: Problem, generator: torch.Generator, clock: Clock) -> None:
+        assert problem.box is not None
+        self._problem, self._box, self._criterion = problem, problem.box, problem.criterion
+        self._noise, self._size, self._limits = problem.noise, problem.size, problem.limits
         self._generator, self._clock = generator, clock
-        self._limits = limits
-        self._sampler = Sampler(box, generator)
+        self._sampler = Sampler(problem.box, generator)
 
-    def run(
-        self, start: Tensor | None, restarts: int | None, certify: bool | None, dtype: torch.dtype
-    ) -> Design:
-        size, clock = self._size, self._clock
+    def run(self, restarts: int | None, certify: bool | None) -> Design:
+        problem, size, clock = self._problem, self._size, self._clock
         points, tangent = self._box.lower.new_empty(0, self._box.dim), None
         bounds = Bounds.unknown(size, points)
         if size:
             certifying = self._criterion.concave and certify is not False
             with warnings.catch_warnings(), clock.share(0.7 if certifying else 1.0):
                 warnings.simplefilter("ignore", PrecisionWarning)  # the result warns once
-                points, gain = self._search(start, restarts)
-            points = points.to(dtype).double()
+                points, gain = self._search(problem.start, restarts)
+            points = points.to(problem.dtype).double()
             if self._criterion.concave:
                 found = self._box, self._sampler, self._criterion, Observed(points, self._noise)
                 tangent = certify_box(*found, gain, bounds, certify, self._generator, clock)
-        chosen = self._pool(points)
-        order = chosen.index(in_greedy_order(chosen, list(range(size))))
-        return make_design(
-            chosen.subset(order),
-            None,
-            bounds,
-            dtype,
-            clock,
-            continuous=continuous_design(tangent, None, dtype),
-        )
+        points = points[in_greedy_order(self._pool(points), list(range(size)))]
+        picked = replace(problem, points=points, barred=problem.barred.new_zeros(size))
+        return make_design(picked, bounds, clock, continuous=continuous_design(problem, tangent))
 
     def _pool(self, points: Tensor) -> Pool:
         return self._criterion.pool(points, self._noise)
@@ -276,24 +257,3 @@ class BoxSearch:
         tracker = Tracker(self._limits, points, ~self._box.contains(points))
         tracker.bar(self._criterion.given.points)
         return points[~tracker.closed]
-
-
-def check_start(start: Tensor, box: Region, size: int, given: Tensor, limits: Limits) -> None:
-    steps = box.nearest(start)
-    for row, column in ((steps != start) & box.mask(box.steps)).nonzero()[:1].tolist():
-        raise ValueError(
-            f"start[{row}, {column}] is {start[row, column].item()}, and the nearest step is "
-            f"{steps[row, column].item()}. Pass the steps themselves."
-        )
-    outside = (~box.contains(start)).nonzero()[:, 0].tolist()
-    if outside:
-        raise ValueError(
-            f"start[{outside[0]}] is {start[outside[0]].tolist()}, which is not in {box}. "
-            "Pass points that the box contains."
-        )
-    if len(start) > size:
-        raise ValueError(f"start has {len(start)} points but size is {size}. Pass at most {size}.")
-    if not well_spaced(limits, start, given):
-        raise ValueError(
-            Message(f"start breaks `min_spacing={limits.spacing:g}`. Pass a design that meets it.")
-        )

@@ -14,7 +14,8 @@ from ..._posterior.factor import Index
 from ..._util.clock import Clock
 from ..._util.memory import largest
 from ..._util.modes import queues_work
-from ..pool import State
+from ..bounds.certificate import prior_certificate
+from ..criteria.base import State
 
 SHORTLIST = 768
 WIDEST_TIE = 1e-10  # scores count as equal within rounding, but never beyond this share
@@ -26,11 +27,10 @@ _GOOD_ROUND = 24  # picks; with fewer, catching up is limited by memory and not 
 
 @dataclass
 class GreedyRun:
-    """`bounds[t − 1]` bounds the gain of every design of t points, if bounds were asked for."""
+    """`rounding` bounds the error in each increment."""
 
     picks: list[int] = field(default_factory=list)
     increments: list[float] = field(default_factory=list)
-    bounds: Tensor | None = None
     rounding: float = 0.0
 
     @property
@@ -82,7 +82,7 @@ class Chooser:
         self.tracker = tracker or Tracker(limits, state.pool.points)
         self.pool_index = torch.arange(len(state.pool), device=state.pool.points.device)
         self.rival = Rival()
-        self.overshot = False  # the state holds picks that lost, so it says nothing about a run
+        self._overshot = False  # the state holds picks that lost, so it says nothing about a run
         self._queued = queues_work(self.pool_index.device)
         self._least_length = _DEVICE_SHORTLIST if self._queued else SHORTLIST
         self._stretch = 1
@@ -91,15 +91,26 @@ class Chooser:
         if self._queued:
             state.expect_bursts()
 
-    @property
-    def finished(self) -> bool:
-        return self._ahead is not None
+    def extend(self, run: GreedyRun, size: int, clock: Clock) -> bool:
+        going = not clock.expired() and self._step(run, size, clock) and self._ahead is None
+        if self._overshot:
+            pool = self.state.pool
+            self.state = pool.state(len(run.picks))
+            self.state.add(pool.index(run.picks))
+        return going
 
-    def best(self) -> int:
-        """The candidate that would win if there were no rival."""
-        return int(self._leader(self._scores())[0])
+    def until_rival(
+        self, run: GreedyRun, size: int, clock: Clock, first: int | None = None
+    ) -> bool:
+        """Pick `first`, by default the best, and go on. True if the rival is what stopped it."""
+        first = int(self._leader(self._scores())[0]) if first is None else first
+        self._step(run, size, clock, first)
+        while len(run.picks) < size and not clock.expired():
+            if not (self.state.pool.criterion.submodular and self._step(run, size, clock)):
+                return True
+        return False
 
-    def step(self, run: GreedyRun, size: int, clock: Clock, pick: int | None = None) -> bool:
+    def _step(self, run: GreedyRun, size: int, clock: Clock, pick: int | None = None) -> bool:
         """Add one pick or more to `run`, starting with `pick` if given. False once none can win."""
         pool = self.state.pool
         direct = len(pool) <= 3 * self._least_length or not pool.criterion.submodular
@@ -117,12 +128,10 @@ class Chooser:
             return True
         before = len(run.picks)
         members, short = self._shortlist(scores, pick, self._length(scores, pick, before, size))
-        short.step(run, size, clock, int(torch.searchsorted(members, pick)))
-        while len(run.picks) < size and not clock.expired():
-            if not short.step(run, size, clock):
-                self.take(torch.searchsorted(self.pool_index, pool.index(run.picks[before:])))
-                return True
-        self._ahead = members, short  # the search is over, so catching up would be wasted
+        if short.until_rival(run, size, clock, int(torch.searchsorted(members, pick))):
+            self.take(torch.searchsorted(self.pool_index, pool.index(run.picks[before:])))
+        else:
+            self._ahead = members, short  # the search is over, so catching up would be wasted
         return True
 
     def take(self, picks: Index) -> Tensor:
@@ -130,12 +139,20 @@ class Chooser:
         self.tracker.take(picks)
         return self.state.add(picks)
 
-    def growth(self) -> Tensor:
-        """At least exp(increment) − 1, for every candidate."""
+    def prior_bounds(self, size: int) -> Tensor:
+        return prior_certificate(self.state.pool, self.limits).bounds(size)
+
+    def growth(self, run: GreedyRun) -> Tensor:
+        growth = self._growth()
+        if not self.limits.repeats:
+            growth[run.picks] = -1.0
+        return growth
+
+    def _growth(self) -> Tensor:
         growth = self.state.growth()
         if self._ahead is not None:
             members, short = self._ahead
-            growth.index_copy_(0, members, short.growth())
+            growth.index_copy_(0, members, short._growth())
         return growth
 
     def rounding(self) -> float:
@@ -164,7 +181,7 @@ class Chooser:
             [self.pool_index[picks], scores, increments], 1
         ).tolist():
             if not self.rival.loses_to(score, candidate):
-                self.overshot = True
+                self._overshot = True
                 return False
             run.picks.append(int(candidate))
             run.increments.append(increment)

@@ -12,7 +12,7 @@ from ..._domain.tracker import Tracker
 from ..._numerics.distance import ROUNDOFF
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries, chunks
-from ..pool import Pool
+from ..criteria.base import Pool
 
 _MOST_ENTRIES = 3e7  # matrix entries over all designs: about a second
 _MOST_CANDIDATES = 1500

@@ -11,7 +11,7 @@ from ..._domain.tracker import Tracker
 from ..._numerics.distance import squared_distance
 from ..._util.clock import Clock
 from ..._util.memory import chunks
-from ..pool import Pool
+from ..criteria.base import Pool
 from .chooser import GreedyRun
 from .greedy import run_greedy
 

@@ -1,9 +1,12 @@
-"""Greedy selection on a pool, with the bound that its own increments give."""
+"""The greedy loop, with the bound that its own increments give.
 
-import functools
+A `Picker` finds the best candidates: `Chooser` in memory, and `Rounds` in blocks or across
+processes. When to stop, what to do under a budget and what the picks prove are decided here.
+"""
+
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,13 +14,51 @@ from torch import Tensor
 from ..._domain.limits import Limits
 from ..._numerics.distance import ROUNDOFF
 from ..._util.clock import Clock
-from ..bounds.certificate import Bounds, Certificate, prior_certificate
-from ..pool import Pool
+from ..bounds.certificate import Bounds, Certificate
+from ..criteria.base import Criterion, Pool
 from .chooser import WIDEST_TIE, Chooser, GreedyRun
 
-Run = TypeVar("Run", bound=GreedyRun)
-
 _MOST_PREFIXES = 256
+
+
+class Picker(Protocol):
+    """It serves one run."""
+
+    @property
+    def limits(self) -> Limits: ...
+
+    def extend(self, run: GreedyRun, size: int, clock: Clock) -> bool:
+        """Add the next picks to `run`, up to `size` in all. False once no more can follow."""
+
+    def prior_bounds(self, size: int) -> Tensor:
+        """For designs of 1, 2, …, size points, from what each candidate would add on its own."""
+
+    def growth(self, run: GreedyRun) -> Tensor:
+        """A new tensor: at least exp(increment) − 1 for each candidate, or −1 if it is used up."""
+
+    def rounding(self) -> float:
+        """Bound the rounding error in any increment so far."""
+
+
+def _greedy(
+    run: GreedyRun,
+    picker: Picker,
+    size: int,
+    clock: Clock,
+    enough: Callable[[GreedyRun], bool] | None,
+) -> None:
+    """Extend `run` to `size` picks, or until time, the limits or `enough` stop it.
+
+    `enough` sees the run before the first pick, after the last, and now and then in between.
+    """
+    going = True
+    with clock.bar("greedy", size) as advance:
+        while not (enough and enough(run)) and going and (before := len(run.picks)) < size:
+            # A bound costs about as much as a pick, so long runs stop for one only now and then.
+            while going and len(run.picks) < min(size, before + 1 + size // 64):
+                going = picker.extend(run, size, clock)
+            advance(len(run.picks) - before)
+    run.rounding = picker.rounding()
 
 
 def run_greedy(
@@ -28,91 +69,72 @@ def run_greedy(
     *,
     start: Sequence[int] = (),
     per_cost: bool = False,
-    bounded: bool = False,
     enough: Callable[[GreedyRun], bool] | None = None,
 ) -> GreedyRun:
-    """Extend `start` to `size` picks, or until time, the limits or `enough` stop it."""
+    """Greedy in memory, from `start` on, with no bounds."""
     run = GreedyRun(list(start))
-    if len(pool) == 0 or size == 0:
-        return run
-    if bounded := bounded and pool.criterion.concave:
-        run.bounds = prior_certificate(pool, limits).bounds(size)
-
-    with pool.criterion.quick_mode(), clock.bar("greedy", size) as advance:
-        chooser = Chooser(pool.state(min(size, 64) if enough else size), limits, per_cost)
-        run.increments += chooser.take(pool.index(run.picks)).tolist()
-        stuck = False
-        while True:
-            if bounded and pool.criterion.submodular:
-                growth = chooser.growth()
-                if not limits.repeats:
-                    growth[run.picks] = -1.0
-                tighten(run, growth, chooser.rounding(), limits)
-            before = len(run.picks)
-            if stuck or before == size or (enough and enough(run)) or clock.expired():
-                break
-            # A bound costs about as much as a pick, so long runs take one only now and then.
-            while not stuck and len(run.picks) < min(size, before + 1 + size // 64):
-                stuck = not chooser.step(run, size, clock) or chooser.finished
-            if chooser.overshot:
-                chooser = Chooser(pool.state(len(run.picks)), limits, per_cost)
-                chooser.take(pool.index(run.picks))
-            advance(len(run.picks) - before)
-        run.rounding = chooser.rounding()
-    if bounded and pool.criterion.submodular and not start:
-        tighten_at_every_prefix(run, limits)
+    if len(pool) and size:
+        with pool.criterion.quick_mode():
+            chooser = Chooser(pool.state(min(size, 64) if enough else size), limits, per_cost)
+            run.increments += chooser.take(pool.index(run.picks)).tolist()
+            _greedy(run, chooser, size, clock, enough)
     return run
 
 
-def tighten(run: GreedyRun, growth: Tensor, rounding: float, limits: Limits) -> None:
-    """By submodularity, no design beats these picks plus its own increments after them.
+def greedy_with_bounds(
+    picker: Callable[[bool], Picker], criterion: Criterion, size: int, limits: Limits, clock: Clock
+) -> tuple[GreedyRun, Bounds]:
+    """Under a budget, the better of gain first and gain per cost first, with the bounds of both.
 
-    `growth` is overwritten. It is −1 for a candidate that can add nothing more.
+    `picker` makes a new one, given whether it is to score gain per cost.
     """
-    assert run.bounds is not None
-    if rounding < math.inf:
-        slopes = growth.log1p_().add_(rounding).clamp_min_(0)
-        certificate = Certificate(run.gain + len(run.picks) * rounding, slopes, limits)
-        run.bounds = torch.minimum(run.bounds, certificate.bounds(len(run.bounds)))
+    bounds = Bounds.unknown(size, criterion.given.noise)
+    if size == 0:
+        return GreedyRun(), bounds
+    with criterion.quick_mode():
+        runs = [
+            _bounded(picker(per_cost), criterion, bounds, clock)
+            for per_cost in ((False, True) if limits.budgeted and criterion.concave else (False,))
+        ]
+    bounds.offer(*criterion.ceiling(size))
+    return max(runs, key=lambda run: run.gain), bounds
 
 
-def tighten_at_every_prefix(run: GreedyRun, limits: Limits) -> None:
-    """Each pick had the largest increment of its time, which bounds them all at no cost."""
-    assert run.bounds is not None
+def _bounded(picker: Picker, criterion: Criterion, bounds: Bounds, clock: Clock) -> GreedyRun:
+    run, size, limits = GreedyRun(), len(bounds.values), picker.limits
+    if criterion.concave:
+        bounds.offer(picker.prior_bounds(size), "prior variance")
+    least = bounds.values  # offered once, at the end, since each offer waits for a GPU
+
+    def tighten(run: GreedyRun) -> bool:
+        """By submodularity, no design beats these picks plus its own increments after them."""
+        nonlocal least
+        if (rounding := picker.rounding()) < math.inf:
+            slopes = picker.growth(run).log1p_().add_(rounding).clamp_min_(0)
+            certificate = Certificate(run.gain + len(run.picks) * rounding, slopes, limits)
+            least = least.minimum(certificate.bounds(size))
+        return False
+
+    _greedy(run, picker, size, clock, tighten if criterion.submodular else None)
+    if criterion.submodular:
+        bounds.offer(_at_every_prefix(run, least, limits), "submodularity")
+    return run
+
+
+def _at_every_prefix(run: GreedyRun, bounds: Tensor, limits: Limits) -> Tensor:
+    """Each pick had the largest increment of its time, which tightens `bounds` at no cost."""
     closes_others = limits.spacing or limits.budgeted or limits.labels is not None
     if closes_others or run.rounding == math.inf or not run.picks:
-        return
-    increments, size = run.bounds.new_tensor(run.increments), len(run.bounds)
+        return bounds
+    increments, size = bounds.new_tensor(run.increments), len(bounds)
     offsets = torch.nn.functional.pad((increments[:-1] + run.rounding).cumsum(0), (1, 0))
     slopes = increments * (1 + 2 * WIDEST_TIE) + 3 * run.rounding
     sizes = torch.arange(1, size + 1, device=slopes.device)
     kept = slice(None, None, math.ceil(len(slopes) / _MOST_PREFIXES))
     for offset, slope in zip(offsets[kept].split(8), slopes[kept].split(8), strict=True):
         least = (offset[:, None] + slope[:, None] * sizes).amin(0)
-        run.bounds = torch.minimum(run.bounds, least * (1 + 2 * (size + 4) * ROUNDOFF))
-
-
-def better_greedy(greedy: Callable[..., Run], limits: Limits) -> Run:
-    """Under a budget, the better of gain first and gain per cost first, with the bounds of both."""
-    run = greedy(per_cost=False)
-    if limits.budgeted and run.bounds is not None:
-        thrifty = greedy(per_cost=True)
-        assert thrifty.bounds is not None
-        run.bounds = thrifty.bounds = torch.minimum(run.bounds, thrifty.bounds)
-        return thrifty if thrifty.gain > run.gain else run
-    return run
-
-
-def greedy_with_bounds(
-    pool: Pool, size: int, limits: Limits, clock: Clock
-) -> tuple[GreedyRun, Bounds]:
-    greedy = functools.partial(run_greedy, pool, size, limits, clock, bounded=True)
-    run, bounds = better_greedy(greedy, limits), Bounds.unknown(size, pool.prior)
-    if run.bounds is not None:
-        bounds.offer(prior_certificate(pool, limits).bounds(size), "prior variance")
-        bounds.offer(run.bounds, "submodularity")
-        bounds.offer(*pool.criterion.ceiling(size))
-    return run, bounds
+        bounds = torch.minimum(bounds, least * (1 + 2 * (size + 4) * ROUNDOFF))
+    return bounds
 
 
 def in_greedy_order(pool: Pool, picks: list[int]) -> list[int]:

@@ -1,54 +1,50 @@
-"""Designs on a pool: greedy alone, or greedy followed by everything that can improve on it."""
+"""The search on a pool in memory: greedy, and then everything that can improve on it."""
 
 import math
-from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from ..._domain.limits import Limits
-from ..._domain.tracker import Tracker
 from ..._util.clock import Clock
 from ..._util.errors import Message
 from ..bounds.certificate import Bounds
-from ..bounds.relaxation import Relaxation
-from ..problem import PoolProblem
-from ..report import continuous_design, make_design
-from ..result import Design
+from ..bounds.dense import dense_certificates
+from ..bounds.relaxation import Relaxation, Tangent
+from ..problem import Problem
+from .chooser import Chooser, GreedyRun
 from .enumeration import enumerate_designs, enumeration_work
 from .exchange import Draft, Exchange
 from .greedy import greedy_with_bounds, in_greedy_order, run_greedy
 
 _EXCHANGE_EFFORT = 6e10  # operations: a few seconds
 _CLOSE_ENOUGH = 1.0001  # a bound within this factor of the design needs no dearer certificate
-GREEDY_FELL_SHORT = "greedy search placed only", "Lower either, or try maximize_gain."
 
 
-def greedy_on_pool(problem: PoolProblem, clock: Clock) -> Design:
-    run, bounds = greedy_with_bounds(problem.pool, problem.size, problem.limits, clock)
-    if not clock.timed_out:
-        require_full(problem.size, problem.limits, run.picks, *GREEDY_FELL_SHORT)
-    return _design(problem, run.picks, bounds, clock, run.rounding)
+def greedy_in_memory(problem: Problem, clock: Clock) -> tuple[GreedyRun, Bounds]:
+    pool, size, limits = problem.pool, problem.size, problem.limits
+
+    def chooser(per_cost: bool) -> Chooser:
+        return Chooser(pool.state(size), limits, per_cost)
+
+    return greedy_with_bounds(chooser, pool.criterion, size, limits, clock)
 
 
-def maximize_on_pool(
-    problem: PoolProblem,
-    start: Tensor | None,
+def search_pool(
+    problem: Problem,
     restarts: int | None,
     certify: bool,
     generator: torch.Generator,
     clock: Clock,
     *,
     whole: bool = True,
-) -> Design:
-    """If not `whole`, the pool is a part of the user's, which may have designs that it lacks."""
+) -> tuple[Problem, Bounds, Tangent | None]:
+    """Returns the part that is picked. If not `whole`, the user's pool has further candidates."""
     pool, size, limits = problem.pool, problem.size, problem.limits
     with clock.share(math.inf):  # there is no design to return before greedy ends
-        run, bounds = greedy_with_bounds(pool, size, limits, clock)
+        run, bounds = greedy_in_memory(problem, clock)
     best, tangent = Draft.of(pool, run), None
     exchange = Exchange(pool, size, limits, clock, _EXCHANGE_EFFORT)
-    if start is not None:
-        own = run_greedy(pool, size, limits, Clock(), start=_check_start(problem, start))
+    if problem.start is not None:
+        own = run_greedy(pool, size, limits, Clock(), start=problem.positions(problem.start))
         best = exchange.best_of(best, exchange.improve(Draft.of(pool, own)))
 
     enumerated = None
@@ -79,33 +75,17 @@ def maximize_on_pool(
         with clock.share(0.6):
             relaxation.offer_to(bounds, clock, proved=enumerated is not None)
             if bounds.final > best.gain * _CLOSE_ENOUGH and best.picks:
-                others = pool.criterion.further_certificates(pool, limits, best.picks, clock)
-                for certificate, source in others:
+                for certificate, source in dense_certificates(pool, limits, best.picks, clock):
                     bounds.offer(certificate.bounds(size), source)
         tangent = relaxation.tangent
     if size and enumerated is None:
         best = exchange.restart(best, restarts, bounds.final, generator)
-    require_full(size, limits, best.picks, "the search placed at most", "Lower either.")
-    design = _design(problem, in_greedy_order(pool, best.picks), bounds, clock, None)
-    return replace(design, continuous=continuous_design(tangent, problem.allowed, problem.dtype))
+    require_full(problem, best.picks, "the search placed at most", "Lower either.")
+    return problem.part(in_greedy_order(pool, best.picks)), bounds, tangent
 
 
-def _check_start(problem: PoolProblem, start: Tensor) -> list[int]:
-    pool, limits = problem.pool, problem.limits
-    start = start.to(problem.allowed.device)
-    barred = start[~torch.isin(start, problem.allowed)]
-    if len(barred):
-        raise ValueError(f"start holds candidate {int(barred[0])}, which is not allowed. Drop it.")
-    picks = torch.searchsorted(problem.allowed, start)
-    too_many = len(picks) > problem.size and f"has more than size={problem.size} entries"
-    if fault := too_many or Tracker(limits, pool.points).fault(picks):
-        raise ValueError(
-            Message(f"start {fault}: {start.tolist()}. Pass a design within the limits.")
-        )
-    return picks.tolist()
-
-
-def require_full(size: int, limits: Limits, picks: list[int], outcome: str, remedy: str) -> None:
+def require_full(problem: Problem, picks: list[int], outcome: str, remedy: str) -> None:
+    size, limits = problem.size, problem.limits
     if len(picks) < size and not limits.budgeted:
         quotas = "" if limits.labels is None else " and the quotas"
         raise ValueError(
@@ -114,12 +94,3 @@ def require_full(size: int, limits: Limits, picks: list[int], outcome: str, reme
                 f"{len(picks)} points. {remedy}"
             )
         )
-
-
-def _design(
-    problem: PoolProblem, picks: list[int], bounds: Bounds, clock: Clock, rounding: float | None
-) -> Design:
-    index, limits = problem.pool.index(picks), problem.limits
-    chosen, indices = problem.pool.subset(index), problem.allowed[index]
-    cost = None if limits.costs is None else limits.cost(index)
-    return make_design(chosen, indices, bounds, problem.dtype, clock, rounding=rounding, cost=cost)

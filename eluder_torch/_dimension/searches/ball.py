@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..._covariance.forms import Features, select_columns
 from ..._covariance.recognise import Kernel, as_scalar_covariance
+from ..._design.arguments import gain_problem
+from ..._design.criteria.base import Pool
 from ..._design.critical import critical_upper
-from ..._design.pool import Pool
-from ..._design.space import Space, check_space
+from ..._design.problem import Problem
 from ..._domain.box import Box
 from ..._domain.limits import REPEATS
 from ..._domain.rows import first_occurrences
@@ -41,7 +42,7 @@ def bracket_ball(
     unit = width_unit(epsilon, radius)
     if is_limited():
         _require_room(kernel, as_pool(domain, "domain"))  # type: ignore[arg-type]
-    space = check_space(domain, kernel, unit, search.generator)
+    space = gain_problem(domain, kernel, unit, search.generator)
     usable = usable_candidates(space)
     pool = space.pool if len(usable) == len(space.pool) else space.pool.subset(usable)
     walks, whole = _Walks(pool), space.box is None
@@ -83,7 +84,7 @@ def bracket_ball(
     return Findings(points.to(space.dtype), indices, witness, uppers, theorem_lower)
 
 
-def usable_candidates(space: Space) -> Tensor:
+def usable_candidates(space: Problem) -> Tensor:
     """Indices of the first of each group of equivalent rows, less those that are too narrow.
 
     A repeat sits at a width of ε or less, and so does the negative of a row of features. Rounding
@@ -188,7 +189,7 @@ def _theorem_lower(increments: list[float], signal: float) -> int:
     return math.ceil(surplus / (math.log1p(signal) - math.log(2)) * (1 - 1e-9))
 
 
-def _theorem_upper(space: Space, picks: Tensor, search: Search) -> int | float:
+def _theorem_upper(space: Problem, picks: Tensor, search: Search) -> int | float:
     if len(space.pool) == 0:
         return 0
     relaxation = space.relaxation(space.pool, REPEATS, picks.tolist(), search.generator)
@@ -201,7 +202,7 @@ def _unresolved(pool: Pool, sequence: ProvedSteps) -> bool:
 
 
 def _witness(
-    space: Space, sequence: ProvedSteps, points: Tensor, epsilon: float, unit: float
+    space: Problem, sequence: ProvedSteps, points: Tensor, epsilon: float, unit: float
 ) -> KernelWitness:
     """Undo the search's scaling, in which ε is 1 and the kernel is divided by `unit`."""
     covariance = space.criterion.covariance

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._design.pool import Pool
+from ..._design.criteria.base import Pool
 from ..._numerics.linalg import identity, ridge_root, solve_lower
 from ..._posterior.square_root import absorb
 from ..._util.clock import Clock

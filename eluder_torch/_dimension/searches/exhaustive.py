@@ -6,7 +6,7 @@ Independence depends on the set of predecessors and not on their order, so 2ᴺ 
 import torch
 from torch import Tensor
 
-from ..._design.pool import Pool
+from ..._design.criteria.base import Pool
 from ..._util.clock import Clock
 from ..._util.memory import chunks
 from ..geometry import FeatureGeometry, Geometry, GramGeometry, geometry_of

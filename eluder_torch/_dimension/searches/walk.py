@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..._design.pool import Pool
+from ..._design.criteria.base import Pool
 from ..._posterior.factor import Factor, Index
 from ..._posterior.feature_factor import FeatureFactor
 from ..._posterior.kernel_factor import KernelFactor

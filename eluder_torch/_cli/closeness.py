@@ -43,10 +43,11 @@ def judge(design: Design, request: Request, criterion: str) -> tuple[str, dict[s
         )
     else:
         claim = "is better"
+    short = "these runs cannot estimate every term of the model; " * (terms > 0 == from_runs)
     if design.upper_bound == math.inf:
-        return "unknown: no bound is proved here, so a better design may exist", figures
+        return f"{short}unknown: no bound is proved here, so a better design may exist", figures
     claim = "is better" if design.exact else claim
-    sentence = f"no design within the same limits {claim} (proved by {design.certificate})"
+    sentence = f"{short}no design within the same limits {claim} (proved by {design.certificate})"
     loose = "; the bound is wide here, and the true gap may be far smaller"
     return sentence + loose * (share < 0.5 and not design.exact), figures
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from .._design.result import Design
 from .._dimension.result import EluderDimension
 from .._io.drawing import BLUE, GREEN, GREY, ORANGE, drawing, printable
+from .._io.tables.coordinates import named_like
 from .inputs.design_request import Request
-from .inputs.model import degree_columns
 
 _MOST_DOTS = 20_000
 _MOST_PAIRED = 5  # columns
@@ -92,7 +92,7 @@ def draw_points(path: Path, request: Request, design: Design, refined: Design | 
         basis = (np.linalg.svd(centred, full_matrices=False)[2][:2] / ranges).T
         names = [f"principal component {i + 1}" for i in range(basis.shape[1])]
 
-    latitudes, longitudes = degree_columns(source)
+    latitudes, longitudes = named_like(source.names)
     # Places on both sides of the date line are drawn together.
     wrapped = [c for c in longitudes if latitudes and not (cloud[:, c].abs() < 90).any()]
     wrapped = [c for c in wrapped if basis is None and cloud[:, c].min() < 0 < cloud[:, c].max()]

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from .. import __version__
 
@@ -67,6 +68,11 @@ def _delimiter(text: str) -> str:
     return character
 
 
+def _many() -> dict[str, Any]:
+    """For a flag that can be repeated, so that each value counts."""
+    return {"action": "append", "default": []}
+
+
 def _add_data(parser: argparse.ArgumentParser, name: str = "DATA") -> Callable[..., object]:
     parser.add_argument(
         "data",
@@ -76,10 +82,20 @@ def _add_data(parser: argparse.ArgumentParser, name: str = "DATA") -> Callable[.
     )
     add = parser.add_argument_group("reading tables (worked out by default)").add_argument
     add("--columns", metavar="A,B", help="the coordinates, by name or by position from 1")
-    add("--categorical", metavar="A,B", help="columns of unordered levels, used as well")
+    add("--categorical", metavar="A,B", help="columns of unordered levels, used as well", **_many())
+    add("--ignore", metavar="A,B", help="columns that are no coordinates", **_many())
     add("--sheet", metavar="NAME", help="the sheet of a workbook, or the array of an .npz file")
     add("--header", type=_whole, metavar="ROW", help="the row of names, from 1; 0 for none")
+    add("--first-row", type=_count, metavar="ROW", help="the first row of data, from 1")
     add("--last-row", type=_count, metavar="ROW", help="the last row of data, from 1")
+    add("--missing", metavar="CODE", help="read as an empty cell, as in --missing=-9999", **_many())
+    add(
+        "--real",
+        type=float,
+        metavar="NUMBER",
+        help="a true value that looks like such a code",
+        **_many(),
+    )
     add("--skip-incomplete", action="store_true", help="leave out rows that lack a coordinate")
     add("--hidden-rows", choices=("use", "skip"), help="what to do with a workbook's hidden rows")
     add("--delimiter", type=_delimiter, metavar="CHAR", help="such as ';', tab or space")
@@ -209,6 +225,7 @@ def _add_suggest(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_whole, default=0, metavar="N", help="(default: 0)")
     add = _add_data(parser, "FACTORS_OR_CANDIDATES")
     add("--results-sheet", metavar="NAME", help="as --sheet, which is for the candidates")
+    add("--results-first-row", type=_count, metavar="ROW", help="as --first-row, likewise")
     add("--results-last-row", type=_count, metavar="ROW", help="as --last-row, likewise")
     parser.set_defaults(normalize=None)
 

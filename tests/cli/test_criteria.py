@@ -102,7 +102,7 @@ def test_a_mixtures_targets_are_spread_evenly(eluder):
     shares = "".join(f"  {name}: {{min: 0, max: 1}}\n" for name in "abcde")
     Path("f.yaml").write_text(f"factors:\n{shares}constraints: [a + b + c + d + e = 1]")
     options = parse(["design", "f.yaml", "--size", "1", "--criterion", "variance"])
-    targets = choose_targets(load_source(options, [], []), None, options).numpy()
+    targets = choose_targets(load_source(options), None, options).numpy()
     assert targets.sum(1) == approx(1)
     assert (targets**2).mean(0) == approx(1 / 15, rel=0.1)  # of Beta(1, 4)
 
@@ -113,7 +113,8 @@ def test_scheffes_model_on_a_lattice(eluder):
     found = eluder.json("design t.csv --size 6 --model scheffe --out o")
     assert sorted(map(tuple, found["points"])) == [p for p in grid if set(p) <= {0, 50, 100}]
     assert eluder.json("design t.csv --size 6 --kernel o/kernel.yaml")["model_terms"] == 6
-    assert "can estimate only 5" in eluder.run("design t.csv --size 5 --model scheffe")[2]
+    _, out, err = eluder.run("design t.csv --size 5 --model scheffe")
+    assert ("can estimate only 5" in err, "cannot estimate every term" in out) == (True, True)
 
 
 @pytest.mark.parametrize(("flag", "scale"), [("", 1), ("--outputscale 4", 4)])
@@ -137,7 +138,8 @@ def test_places_across_the_date_line(eluder):
     assert gain == approx(oracles.gain(np.array([[1, near], [near, 1]]), 0.1), rel=1e-5)
     assert eluder.json(line)["kernel"]["lengthscale"] == approx(111.194 / 2, rel=1e-5)
     assert "--min-spacing would treat degrees" in eluder.error(line, "--min-spacing", "1")
-    assert "--kernel geographic" in eluder.json("design t.csv --size 1")["notes"][0]
+    assert eluder.json("design t.csv --size 2 --noise 0.1")["gain"] == eluder.json(line)["gain"]
+    assert "--kernel geographic" in eluder.json("design t.csv --size 1 --lengthscale 1")["notes"][0]
 
 
 def test_a_log_factor_is_seen_in_decades_and_keeps_its_bound(eluder):

@@ -25,7 +25,7 @@ def test_categorical_columns_are_unordered_levels(eluder):
     assert found["gain"] == approx(oracles.best_gain(gram, 0.1, 3))
     assert found["gain"] == approx(oracles.gain(gram[np.ix_(picks, picks)], 0.1))
     assert [point[0] for point in found["points"]] == levels[picks].tolist()
-    assert eluder.json(f"design s.csv --size 1 {RBF}")["columns"] == ["x"]
+    assert eluder.json(f"design s.csv --size 1 {RBF} --ignore soil")["columns"] == ["x"]
 
 
 @pytest.mark.parametrize(

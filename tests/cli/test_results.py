@@ -30,12 +30,12 @@ RUNS = [
 HEAD, *LINES = CLEAN.splitlines()
 COMMAS = CLEAN.replace(",", ";").replace(".", ",")
 CANDIDATES = """run,name,mass,logp,yield,shelf
-1,aniline,93.13,0.904,5,top
-2,phenol,94.11,1.462,,top
-3,#3 cresol,108.14,1.962,,low
-4,anisole,108.14,2.113,7,low
-5,toluene,92.14,2.734,,top
-6,xylene,106.16,2.741,,top
+1,aniline,93.13,0.904,5,A1
+2,phenol,94.11,1.462,,A2
+3,#3 cresol,108.14,1.962,,B1
+4,anisole,108.14,2.113,7,B2
+5,toluene,92.14,2.734,,A3
+6,xylene,106.16,2.741,,A4
 """
 
 
@@ -207,11 +207,6 @@ def test_results_among_the_candidates(runs_of, eluder):
     assert (found["runs"]["measured"], sorted(found["rows"])) == ([2, 5], [3, 4, 6, 7])
     said = eluder.text("suggest c.csv --results c.csv --target yield --size 1")
     assert "7, the highest yield, in row 5: run 4, mass 108.14" in said
-
-
-def test_a_factor_of_text_is_not_dropped_in_silence(eluder):
-    Path("c.csv").write_text("x,gas\n0.5,air\n1.5,air\n0.5,argon\n1.5,argon\n")
-    assert "different 'gas'" in eluder.error("suggest c.csv --target yield --size 1")
 
 
 def test_categories_may_be_spelled_like_columns_and_totals(runs_of):

@@ -95,8 +95,8 @@ def test_whole_measurements_under_a_name_like_an_identifiers(eluder):
 def test_a_doubtful_column_is_named_with_flags_that_work(eluder, name, values):
     message = refusal(eluder, f"{name},a,b,c\n" + lines(before=values))
     assert f"column {name!r}" in message
-    used, left = (part.split()[0] for part in message.split("--columns ")[1:])
-    assert design(eluder, None, f"--columns {left}")["points"] == POINTS
+    left, used = (message.split(flag)[1].split()[0] for flag in ("--ignore ", "--columns "))
+    assert design(eluder, None, f"--ignore {left}")["points"] == POINTS
     assert design(eluder, None, f"--columns {used}")["columns"] == [name, "a", "b", "c"]
 
 
@@ -133,11 +133,6 @@ def test_incomplete_rows_are_skipped_on_request(eluder):
     said = " ".join(eluder.text(f"design {line} --size 1 --targets t.csv").split())
     assert "skipped 2 of 7 in t.csv as incomplete in 'a', 'b', 'c': rows 2, 5" in said
     assert "t.csv: 5 rows used, with the columns a, b, c" in said
-
-
-def test_a_code_for_a_gap_gets_a_warning(eluder):
-    Path("t.csv").write_text("a,b,c\n" + lines().replace("1.47", "-999"))
-    assert "row 3, column 'b': -999 is used as a value" in eluder.run(f"design t.csv {ALL}")[2]
 
 
 def test_what_a_workbook_hides(eluder):

@@ -86,7 +86,12 @@ def _points(name: Any, folder: Path, results: dict[str, Any]) -> torch.Tensor:
     options = build_parser().parse_args(
         ["measure", "--epsilon", "1", "--", str(path if path.exists() else name)]
     )
-    source = load_source(options, [], [])
+    try:
+        source = load_source(options)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} `eluder bound` has no flags for tables, so edit the table to that effect."
+        ) from None
     if source.box is not None:
         raise ValueError(f"{name} describes factors, but a table of points is needed here.")
     source.describe(used := Report())

@@ -55,7 +55,7 @@ def run(options: Namespace) -> None:
             )
     inputs = [options.data, options.kernel, options.weights]
     check_destination(options, ["kernel.yaml", "bracket.png", "sequence.pt"], inputs)
-    source, report = load_source(options, [options.fit], []), Report()
+    source, report = load_source(options, options.fit), Report()
     running = {"seed": options.seed, "time_limit": options.time_limit, "progress": options.progress}
     model, kind = None, FunctionClass()
     if options.function_class == "rkhs":

@@ -16,7 +16,7 @@ from ...kernels import KernelAndNoise
 from ..options import as_flag
 from .model import Measured, choose_model
 from .selection import select_rows
-from .source import Source, load_source, shared_style
+from .source import Source, load_source
 from .targets import choose_targets
 
 _DEFAULT_NOISE_SHARE = 0.01
@@ -60,8 +60,8 @@ def build_request(options: Namespace) -> Request:
     for name in ("greedy", "target_noise"):
         if options.criterion == "variance" and getattr(options, name):
             raise ValueError(f"{as_flag(name)} is for --criterion gain. Drop it.")
-    roles = [options.fit, options.cost, options.noise_column, options.quota_column]
-    source = load_source(options, roles, [*options.existing, *options.forbidden, *options.region])
+    rules = [*options.existing, *options.forbidden, *options.region]
+    source = load_source(options, options.fit, [options.cost, options.noise_column], rules)
     table, count = source.table, len(source.points)
     existing = forbidden = region = torch.zeros(count, dtype=torch.bool)
     limits: dict[str, Any] = {}
@@ -71,11 +71,11 @@ def build_request(options: Namespace) -> Request:
             raise ValueError(f"{as_flag(name)} needs a table, but {source.name} describes factors.")
     else:
         existing, forbidden, region = (
-            select_rows(
-                getattr(options, name), as_flag(name), table, source.columns, shared_style(options)
-            )
+            select_rows(getattr(options, name), as_flag(name), table, source.columns, options)
             for name in ("existing", "forbidden", "region")
         )
+        if options.fit and not options.existing:
+            existing = _with_readings(table, options.fit)
         closed = forbidden if options.replace else forbidden | existing
         limits = {"forbidden": closed, "budget": options.budget}
         if options.cost:
@@ -116,6 +116,20 @@ def build_request(options: Namespace) -> Request:
         "progress": options.progress,
     }
     return Request(source, model, noise_origin, shared, limits, forbidden, region)
+
+
+def _with_readings(table: Table, name: str) -> Tensor:
+    """The rows that are measured already. If all are, the design is a subset of them."""
+    measured = np.zeros(len(table), dtype=bool)
+    if table.has(name) or name.isdecimal():
+        measured = ~np.isnan(table.numbers(table.find(name), needed=False))
+    if measured.all():
+        table.notes.append(f"every row has a value of {name!r}, so the design is a subset of them")
+    elif measured.any():
+        table.notes.append(
+            f"the {measured.sum():,} rows with a value of {name!r} count as existing"
+        )
+    return torch.from_numpy(measured & ~measured.all())
 
 
 def _column(table: Table, name: str, needed: Tensor | bool, *, cost: bool = False) -> Tensor:

@@ -1,7 +1,6 @@
 """The kernel and the noise that the flags ask for."""
 
 import math
-import re
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from ..._covariance.profiles import PROFILES
 from ..._covariance.recognise import Kernel, describe
 from ..._covariance.sites import EARTH_RADIUS
 from ..._covariance.typed import ENDLESS, stationary_kernel
-from ..._io.tables.cells import key_of
+from ..._io.tables.coordinates import named_like
 from ..._io.tables.files import read_text
 from ..._io.tables.table import Table
 from ...kernels._result import one_line
@@ -24,7 +23,6 @@ from ..output import Report
 from .source import Source
 
 _MODEL_NOISE = 1e-6  # of a coefficient's prior variance, so that the prior hardly counts
-_DEGREES = {"lat", "latitude"}, {"lon", "long", "lng", "longitude"}
 
 
 class Measured(NamedTuple):
@@ -55,10 +53,15 @@ def choose_model(
     elif options.noise is not None:
         chosen = replace(chosen, noise=options.noise)
 
-    if any(isinstance(part, kernels.Geographic) for part in chosen.kernel.modules()):
+    if spherical := [k for k in chosen.kernel.modules() if isinstance(k, kernels.Geographic)]:
         for flag in (flag for flag in ("normalize", "min_spacing") if vars(options).get(flag)):
-            raise ValueError(f"{as_flag(flag)} would treat degrees as flat distances. Drop it.")
-    elif degree_columns(source)[0] and not options.model:
+            raise ValueError(
+                f"{as_flag(flag)} would treat degrees as flat distances. Drop it, or use "
+                "projected coordinates."
+            )
+        if not options.columns:
+            _require_degrees_in_place(spherical, source)
+    elif all(named_like(source.names)) and not options.model:
         source.notes.append("distances are in degrees; for true ones, pass --kernel geographic")
     if not source.log:
         return chosen
@@ -72,10 +75,31 @@ def on_scale(kernel: Kernel) -> Kernel:
     return kernel.kernel if isinstance(kernel, kernels.Transformed) else kernel
 
 
-def degree_columns(source: Source) -> list[list[int]]:
-    """The columns named like a latitude, and those named like a longitude."""
-    words = [re.findall("[a-z]+", key_of(name).removeprefix("decimal")) for name in source.names]
-    return [[column for column, own in enumerate(words) if kind & set(own)] for kind in _DEGREES]
+def _require_degrees_in_place(spherical: list[kernels.Geographic], source: Source) -> None:
+    """A kernel file knows its columns by position, and may come from a run with other columns."""
+    north, east = named_like(source.names)
+    for dims in (kernel.base_kernel.active_dims for kernel in spherical):
+        used = [0, 1] if dims is None else dims.tolist()
+        if len(north) == len(east) == 1 and used != north + east:
+            raise ValueError(
+                f"The kernel takes latitude and longitude from the inputs {used[0] + 1} and "
+                f"{used[1] + 1}, but the inputs are {', '.join(source.names[:8])}. List them with "
+                "--columns, as in the run that wrote the kernel."
+            )
+
+
+def _default_kernel(options: Namespace, source: Source) -> str:
+    """Degrees are no flat coordinates, unless a flag gives them a scale."""
+    north, east = named_like(source.names)
+    if not (north and east) or source.table is None or options.lengthscale or options.normalize:
+        return "matern52"
+    if len(_numeric(source)) > 2:
+        raise ValueError(
+            f"{source.name} has a latitude and a longitude among the inputs "
+            f"{', '.join(source.names[:8])}. Pass --kernel geographic to use those two alone, on "
+            "the globe, or --kernel matern52 to treat all as flat coordinates."
+        )
+    return "geographic"
 
 
 def _numeric(source: Source) -> list[int]:
@@ -116,7 +140,8 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
     shared: Any = {"outputscale": outputscale, "active_dims": columns if levels else None}
     lengthscale, origin = options.lengthscale, "as given"
     heuristic = "lengthscale by a heuristic, half the median distance; see --lengthscale, --fit"
-    if options.kernel == "geographic":
+    name = options.kernel or _default_kernel(options, source)
+    if name == "geographic":
         north, east = shared["active_dims"] = _latitude_and_longitude(options, source)
         if lengthscale is None:
             lengthscale, origin = [_median_chord(source.points[:, [north, east]]) / 2], heuristic
@@ -136,7 +161,7 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
         # A constant, for the variance that a categorical kernel does not have.
         kernel = kernels.RBF(ENDLESS, outputscale=outputscale)
         kernel.base_kernel.requires_grad_(False)
-    elif options.kernel == "linear":
+    elif name == "linear":
         if lengthscale:
             raise ValueError("The linear kernel has no lengthscale. Drop --lengthscale.")
         kernel = kernels.Linear(**shared)
@@ -149,10 +174,10 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
                 f"--lengthscale has {len(lengthscale)} values for the {len(columns)} columns "
                 f"{', '.join(source.names[c] for c in columns[:8])}. Give one, or one for each."
             )
-        kernel = stationary_kernel(PROFILES[options.kernel or "matern52"], lengthscale, **shared)
+        kernel = stationary_kernel(PROFILES[name], lengthscale, **shared)
     # What the user states is not refitted.
-    for name, parameter in kernel.named_parameters():
-        if options.lengthscale if "lengthscale" in name else options.outputscale:
+    for key, parameter in kernel.named_parameters():
+        if options.lengthscale if "lengthscale" in key else options.outputscale:
             parameter.requires_grad_(False)
     return kernels.KernelAndNoise(
         kernels.Product([kernel, *factors]) if levels else kernel, None, origin
@@ -160,7 +185,7 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
 
 
 def _latitude_and_longitude(options: Namespace, source: Source) -> list[int]:
-    columns, (north, east) = _numeric(source), degree_columns(source)
+    columns, (north, east) = _numeric(source), named_like(source.names)
     if sorted(north + east) == columns and len(north) == len(east) == 1:
         columns = north + east
     elif len(columns) != 2 or not options.columns:

@@ -8,13 +8,20 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._io.tables.cells import Cell, is_stored_number, key_of, looks_numeric, percentage, text_of
+from ..._io.tables.cells import (
+    PENDING,
+    Cell,
+    is_stored_number,
+    key_of,
+    looks_numeric,
+    percentage,
+    text_of,
+)
 from ..._io.tables.table import Table
 
 Numbers = NDArray[np.float64]
 
 _FAILED = re.compile(r"fail(ed|ure)?[.!]?([\s:;,(].*)?")  # a reason may follow
-_PENDING = "pending"
 _LARGEST = 1e99
 
 
@@ -34,7 +41,7 @@ def read_outcomes(table: Table, column: int) -> tuple[Numbers, NDArray[np.bool_]
     """The values, with NaN where there is none, and which runs have failed."""
     keys = [key_of(cell) for cell in table.columns[column]]
     failed = np.array([_FAILED.fullmatch(key) is not None for key in keys], dtype=bool)
-    unmeasured = failed | np.array([key == _PENDING for key in keys], dtype=bool)
+    unmeasured = failed | np.array([key == PENDING for key in keys], dtype=bool)
     advice = (
         "Write a number alone (for a limit, your best guess), 'failed' for a run that will give "
         "none, or nothing for one that is under way"

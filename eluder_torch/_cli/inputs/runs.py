@@ -11,17 +11,15 @@ import torch
 from torch import Tensor
 
 from ..._domain.rows import first_occurrences
-from ..._io.tables.cells import key_of, label_key, text_of
+from ..._io.tables.cells import PENDING, key_of, label_key, text_of
 from ..._io.tables.expected import Expected
 from ..._io.tables.files import ReadOptions, is_same_file
 from ..._io.tables.table import Table, read_table
-from ..options import as_flag
 from .matching import Identifiers, Placed, Written, place_among_candidates, place_in_region
+from .reading import from_first_row, shared_style, with_gaps
 from .results import find_column, read_outcomes, read_settings
-from .source import LAYOUT_FLAGS, Source, load_source, shared_style
-
-ESTIMATES = "predicted_mean", "predicted_deviation"
-_DESIGN_COLUMNS = "pick", "source_row", "added_gain"
+from .source import DESIGN_COLUMNS, Source, load_source
+from .source import ESTIMATES as ESTIMATES
 
 
 @dataclass
@@ -50,22 +48,20 @@ def load_domain(options: Namespace) -> Source:
     """The factors or the candidates, among whose inputs the outcome never is."""
     if not key_of(options.target) or key_of(options.target) in ESTIMATES:
         raise ValueError(f"--target is {options.target!r}. Name the column of measured outcomes.")
-    source = load_source(options, [], [], outputs=[options.target, *ESTIMATES])
+    source = load_source(options, options.target)
     if key_of(options.target) in map(key_of, source.names):
         raise ValueError(
             f"--target is {options.target!r}, which is an input of {source.name}. Name the column "
             f"of outcomes, or take it out of {'--columns' if source.table else 'the factors'}."
         )
     if source.table is None:
-        for name in (name for name in (*LAYOUT_FLAGS, "skip_incomplete") if getattr(options, name)):
-            twin = f"results_{name}"
+        if options.skip_incomplete:
             raise ValueError(
-                f"{as_flag(name)} is for a table of candidates, but {source.name} describes "
-                f"factors. {f'Use {as_flag(twin)}' if twin in options else 'Drop it'}."
+                f"--skip-incomplete is for a table, but {source.name} describes factors. Drop it."
             )
         return source
     if options.columns is None:
-        _require_plain_inputs(source, source.table, options.target)
+        _require_no_outcome_as_input(source, source.table, options.target)
     if source.table.has(options.target):
         source.ignored.append(f"{options.target} (the outcome, read from --results alone)")
     if twins := int((~first_occurrences(source.points)).sum()):
@@ -73,24 +69,14 @@ def load_domain(options: Namespace) -> Source:
     return source
 
 
-def _require_plain_inputs(source: Source, table: Table, target: str) -> None:
-    """Refuse an outcome under a longer or mistyped name, and a factor left out as text."""
+def _require_no_outcome_as_input(source: Source, table: Table, target: str) -> None:
+    """The table may hold the outcome under a longer name, or --target may be mistyped."""
     names, likeness = {_without_unit(n): n for n in source.names}, 1.0 if table.has(target) else 0.8
     for key in difflib.get_close_matches(_without_unit(target), names, 1, likeness):
         raise ValueError(
             f"{table.source} has a column {names[key]!r}, which could be an input or the outcome "
             f"{target!r}. Give the two one name, or list the inputs with --columns."
         )
-    inputs = list(map(tuple, source.points.tolist()))
-    for column, name in enumerate(table.names):
-        if f"{name} (text)" in source.ignored:
-            labels = list(map(key_of, table.columns[column]))
-            repeating = 2 * len(set(labels)) <= len(labels)
-            if repeating and len(set(zip(inputs, labels, strict=True))) > len(set(inputs)):
-                raise ValueError(
-                    f"{table.source} has rows with the same inputs and a different {name!r}. Name "
-                    "that column with --categorical to use it, or list the inputs with --columns."
-                )
 
 
 def _without_unit(name: str) -> str:
@@ -129,8 +115,10 @@ def read_runs(source: Source, options: Namespace) -> Runs:
     whole = read_table(path, style)
     own = source.table
     is_source = own is not None and is_same_file(path, own.source) and own.sheet == whole.sheet
-    target = _target_column(whole, source, options.target)
-    table = _rows_of_runs(whole, expected, target, is_source)
+    first_row = options.results_first_row or (options.first_row if is_source else None)
+    table = with_gaps(from_first_row(whole, first_row, style), options)
+    target = _target_column(table, source, options.target)
+    table = _rows_of_runs(table, expected, target, is_source)
 
     outcomes, failed = np.full(len(table), np.nan), np.zeros(len(table), dtype=bool)
     if target is not None:
@@ -138,17 +126,34 @@ def read_runs(source: Source, options: Namespace) -> Runs:
     written = _written(table, source, any(map(table.has, identifiers.names)))
     if source.box is None:
         placed = place_among_candidates(written, source, identifiers)
+        if (
+            target is not None
+            and not first_occurrences(torch.cat([placed.points, source.points]))[len(table) :].any()
+        ):
+            _require_none_marked_pending(table, target, is_source)
     else:
         placed = place_in_region(written, source, source.box)
     values, rows = (torch.from_numpy(outcomes), torch.from_numpy(failed)), list(table.row_numbers)
     return Runs(placed, *values, rows, table.notes, whole, style, is_source)
 
 
+def _require_none_marked_pending(table: Table, target: int, is_source: bool) -> None:
+    """For results that cover every candidate, where the word most likely means "not yet tried"."""
+    rows = [row for row, cell in enumerate(table.columns[target]) if key_of(cell) == PENDING]
+    if rows:
+        remedy = "Empty those cells" if is_source else "Delete those rows"
+        raise ValueError(
+            f"{table.place(rows[0], target)}: {text_of(table.columns[target][rows[0]])!r} means "
+            f"that a run is under way, and with the {len(rows):,} rows that say so, no candidate "
+            f"is left. {remedy}, except for the runs that you have started."
+        )
+
+
 def _target_column(table: Table, source: Source, target: str) -> int | None:
     """None for a design fresh from `eluder design`, in which no column could be meant."""
     if (column := find_column(table, target)) is not None:
         return column
-    known = [*(source.names if source.table is None else source.table.names), *_DESIGN_COLUMNS]
+    known = [*(source.names if source.table is None else source.table.names), *DESIGN_COLUMNS]
     if table.has("added_gain") and set(table.names) <= set(known):
         table.notes.append(f"{table.source} has no column {target!r} yet, so its runs are pending")
         return None

@@ -1,6 +1,8 @@
 """Choose rows of a table by a flag column, by comparisons or by a polygon."""
 
 import re
+from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..._io.tables.cells import key_of, parse_number
-from ..._io.tables.files import ReadOptions
-from ..._io.tables.table import Table, read_table
+from ..._io.tables.table import Table
+from .reading import read_extra
 
 Mask = NDArray[np.bool_]
 
@@ -31,21 +33,21 @@ def _terms(rule: str, table: Table) -> list[tuple[int, str | None, str]]:
     return terms
 
 
-def label_columns(rules: list[str], table: Table) -> set[int]:
+def label_columns(rules: Sequence[str], table: Table) -> set[int]:
     """The columns that the rules treat as labels, which are therefore no coordinates."""
     terms = (term for rule in rules for term in _terms(rule, table))
     return {column for column, sign, _ in terms if sign not in _ORDERINGS}
 
 
 def select_rows(
-    rules: list[str], flag: str, table: Table, coordinates: list[int], style: ReadOptions
+    rules: list[str], flag: str, table: Table, coordinates: list[int], options: Namespace
 ) -> Tensor:
     """The rows that meet any of the rules."""
     chosen = np.zeros(len(table), dtype=bool)
     for rule in rules:
         rows = np.ones(len(table), dtype=bool)
         if rule.startswith("inside:"):
-            rows = _inside(Path(rule.removeprefix("inside:")), style, table, coordinates[:2])
+            rows = _inside(Path(rule.removeprefix("inside:")), options, table, coordinates[:2])
         for column, sign, value in _terms(rule, table):
             rows &= _compare(table, column, sign, value, f"{flag} {rule!r}")
         if not rows.any():
@@ -72,10 +74,10 @@ def _compare(table: Table, column: int, sign: str | None, value: str, where: str
     return ~equal if sign == "!=" else equal
 
 
-def _inside(path: Path, style: ReadOptions, table: Table, columns: list[int]) -> Mask:
+def _inside(path: Path, options: Namespace, table: Table, columns: list[int]) -> Mask:
     from matplotlib.path import Path as Polygon
 
-    outline = read_table(path, style)
+    outline = read_extra(path, options)
     table.notes += outline.notes
     if len(columns) < 2 or len(outline) < 3:
         raise ValueError(f"inside:{path} needs two coordinates and at least three corners.")

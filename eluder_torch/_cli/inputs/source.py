@@ -16,15 +16,18 @@ from ... import datasets
 from ..._domain.box import Box
 from ..._domain.sampling import Sampler
 from ..._io.tables.cells import Cell, key_of, label_key, text_of
-from ..._io.tables.coordinates import choose_coordinates
-from ..._io.tables.files import ReadOptions
+from ..._io.tables.coordinates import Jobs, choose_inputs, listed, named_like
 from ..._io.tables.table import Table, read_table, table_of_array
 from ..._util.seeds import make_generator
+from ..options import as_flag
 from ..output import Report
 from .factors import read_factors
+from .reading import from_first_row, read_extra, shared_style, with_gaps
 from .selection import label_columns
 
-LAYOUT_FLAGS = "sheet", "header", "last_row", "delimiter"  # for DATA alone
+ESTIMATES = "predicted_mean", "predicted_deviation"
+DESIGN_COLUMNS = "pick", "source_row", "added_gain"
+_LAYOUT_FLAGS = "sheet", "header", "last_row", "delimiter"  # for DATA alone
 _BUILT_IN = {"digits": (datasets.digits, "digit"), "elevation": (datasets.elevation, "height")}
 
 
@@ -68,7 +71,7 @@ class Source:
 
     def read_other(self, path: Path, options: Namespace) -> tuple[Table, Tensor]:
         """Another table, and its rows in these coordinates."""
-        table = read_table(path, shared_style(options))
+        table = read_extra(path, options)
         columns = self._matching_columns(table)
         table = self.usable_rows(table, columns, options)
         names = _brief([table.names[column] for column in columns])
@@ -107,11 +110,15 @@ class Source:
             None if indices is None or self.table is None else self.table.indices(indices.tolist())
         )
 
+    def _ways_around_gaps(self, table: Table, column: int) -> str:
+        other = f", and --ignore {listed(table, [column])} the column" * (table is self.table)
+        return f" --skip-incomplete leaves out the rows with an empty cell{other}."
+
     def encode(self, table: Table, columns: list[int]) -> Tensor:
         parts = [
             self.codes(table, column, self.categories[i])
             if i in self.categories
-            else table.numbers(column, remedy=". --skip-incomplete leaves such rows out")
+            else table.numbers(column, remedy=self._ways_around_gaps(table, column))
             for i, column in enumerate(columns)
         ]
         points = torch.from_numpy(np.column_stack(parts))
@@ -142,6 +149,11 @@ class Source:
         for row, cell in enumerate(cells):
             matches = (found.get((rank, key(cell))) for rank, key in enumerate(keys))
             if len(match := next(filter(None, matches), [])) != 1:
+                if not text_of(cell):
+                    raise ValueError(
+                        f"{table.place(row, column)}: the cell is empty. Write a label, such as "
+                        f"'none'.{self._ways_around_gaps(table, column)}"
+                    )
                 close = difflib.get_close_matches(text_of(cell), known, 1)
                 raise ValueError(
                     f"{table.place(row, column)}: {text_of(cell)!r} is not a category. Use one of "
@@ -176,19 +188,15 @@ def _brief(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 10 else f"{names[0]} ... {names[-1]}"
 
 
-def shared_style(options: Namespace) -> ReadOptions:
-    """The flags that hold for every table of a run, and not for DATA alone."""
-    return ReadOptions(
-        decimal=options.decimal, encoding=options.encoding, hidden_rows=options.hidden_rows
-    )
-
-
 def load_source(
-    options: Namespace, roles: list[str | None], rules: list[str], outputs: Sequence[str] = ()
+    options: Namespace,
+    outcome: str | None = None,
+    taken: Sequence[str | None] = (),
+    rules: Sequence[str] = (),
 ) -> Source:
-    """`roles` name columns with another job, such as costs; `rules` are row selections.
+    """`outcome` and the columns `taken` for other jobs are no inputs, and need not be there.
 
-    Columns named as in `outputs` are no coordinates either, and need not be there.
+    `rules` are row selections.
     """
     path = Path(options.data)
     if options.data not in _BUILT_IN and not path.exists():
@@ -197,20 +205,18 @@ def load_source(
         return _from_factors(path, options)
     relief = None
     if path.is_file() or options.data not in _BUILT_IN:
-        own = {flag: getattr(options, flag) for flag in LAYOUT_FLAGS}
-        table = read_table(path, replace(shared_style(options), **own))
+        style = replace(shared_style(options), **{f: vars(options)[f] for f in _LAYOUT_FLAGS})
+        table = from_first_row(read_table(path, style), options.first_row, style)
     else:
         load, label = _BUILT_IN[options.data]
         data = load()
         array = torch.column_stack([data.points, data.values]).numpy()
-        table, roles = table_of_array(options.data, array, [*data.columns, label]), [*roles, label]
+        table, taken = table_of_array(options.data, array, [*data.columns, label]), [*taken, label]
         if data.grid_shape and not (options.normalize or options.columns):
             relief = data.values.reshape(data.grid_shape)
 
-    busy = label_columns(rules, table)
-    busy |= {table.find(name) for name in roles if name and (table.has(name) or name.isdecimal())}
-    busy |= {c for c, name in enumerate(table.names) if key_of(name) in map(key_of, outputs)}
-    columns, categorical, ignored = _choose_columns(table, options, busy)
+    table = with_gaps(table, options)
+    columns, categorical, ignored = _choose_columns(table, options, outcome, taken, rules)
     if options.normalize and categorical:
         raise ValueError("--normalize would distort the --categorical columns. Drop one of them.")
     categories: dict[int, list[str]] = {columns.index(column): [] for column in categorical}
@@ -222,34 +228,70 @@ def load_source(
 
 
 def _from_factors(path: Path, options: Namespace) -> Source:
-    for flag in ("columns", "categorical", "normalize"):
-        if getattr(options, flag):
-            raise ValueError(f"--{flag} is for tables, but {path} describes factors. Drop it.")
+    for flag in ("columns", "categorical", "ignore", "normalize", "first_row", *_LAYOUT_FLAGS):
+        if getattr(options, flag) not in (None, []):
+            twin = f"results_{flag}"
+            raise ValueError(
+                f"{as_flag(flag)} is for a table, but {path} describes factors. "
+                f"{f'Use {as_flag(twin)}' if twin in options else 'Drop it'}."
+            )
     box, names, categories = read_factors(path, options.encoding)
     sample = Sampler(box._tightened(), make_generator(0)).draw(2000)
     return Source(str(path), names, categories, box=box, points=sample)
 
 
-def _listed(table: Table, text: str | None) -> list[int]:
-    names = [] if text is None else [text] if table.has(text) else text.split(",")
-    return list(dict.fromkeys(table.find(name) for name in names))
+def _named(table: Table, texts: list[str]) -> list[int]:
+    names = (name for text in texts for name in ([text] if table.has(text) else text.split(",")))
+    return list(dict.fromkeys(map(table.find, names)))
 
 
 def _choose_columns(
-    table: Table, options: Namespace, busy: set[int]
+    table: Table,
+    options: Namespace,
+    outcome: str | None,
+    taken: Sequence[str | None],
+    rules: Sequence[str],
 ) -> tuple[list[int], list[int], list[str]]:
-    """The coordinates, the categorical ones among them, and what was left out and why."""
-    categorical, columns = _listed(table, options.categorical), _listed(table, options.columns)
-    ignored: list[str] = []
-    if options.columns is None:
-        free = [c for c in range(len(table.names)) if c not in busy and c not in categorical]
-        columns, ignored = choose_coordinates(table, free)
-        columns = sorted(columns + categorical)
-    columns += [column for column in categorical if column not in columns]
+    """The inputs, the categorical ones among them, and what was left out and why."""
+
+    campaign = options.command == "suggest"  # whose outcome is found by name alone
+
+    def present(names: Sequence[str | None]) -> list[int]:
+        known = (n for n in names if n and (table.has(n) or (n.isdecimal() and not campaign)))
+        return list(map(table.find, known))
+
+    categorical, unwanted = _named(table, options.categorical), _named(table, options.ignore)
+    columns = _named(table, [options.columns] if options.columns is not None else [])
+    left_out = [f"{table.names[column]} (--ignore)" for column in unwanted]
     if not columns:
-        why = ", ".join(ignored[:10]) or "each has another job"
+        ours = [*ESTIMATES, *(DESIGN_COLUMNS if table.has(DESIGN_COLUMNS[-1]) else ())]
+        jobs = Jobs(
+            categorical,
+            taken=[*present([outcome, *taken, *ours]), *unwanted],
+            selecting=label_columns(rules, table),
+            grouping=present([vars(options).get("quota_column")]),
+            outcome=next(iter(present([outcome])), None),
+            sites=not campaign and not options.model,
+        )
+        degrees = [[c for c in kind if c not in unwanted] for kind in named_like(table.names)]
+        if vars(options).get("kernel") == "geographic" and list(map(len, degrees)) == [1, 1]:
+            columns = degrees[0] + degrees[1]
+            rest = set(range(len(table.names))) - {*columns, *categorical, *jobs.taken}
+            left_out += [f"{table.names[c]} (--kernel geographic)" for c in sorted(rest)]
+        else:
+            columns, others = choose_inputs(table, jobs)
+            left_out += others
+        columns = sorted({*columns, *categorical})
+    columns += [column for column in categorical if column not in columns]
+    for column in (column for column in columns if column in unwanted):
+        raise ValueError(
+            f"--ignore leaves out {table.names[column]!r}, but --columns or --categorical names "
+            "it. Take it out of one."
+        )
+    if not columns:
+        why = ", ".join(left_out[:10]) or "each has another job"
         raise ValueError(
             f"{table.source} has no column of numbers to use: {why}. "
             "Name columns of labels with --categorical, or check --delimiter and --columns."
         )
-    return columns, categorical, ignored
+    return columns, categorical, left_out

@@ -9,6 +9,7 @@ from typing import Any
 Cell = Any  # text, or a number, truth value or date from a workbook; None if empty
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+PENDING = "pending"
 _MISSING = {"", "na", "n/a", "n.a.", "nan", "null", "none", "-", "--", "?", "#n/a"}
 _INFINITE = {"inf", "-inf", "+inf", "infinity", "-infinity", "+infinity"}
 

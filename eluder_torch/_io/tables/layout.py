@@ -154,8 +154,8 @@ def _find_header(rows: list[Row], numeric: list[int], source: str, delimiter: st
     # Of adjacent rows of words, the first is the header, unless it only names groups of columns.
     while len(above) > 1 and above[-2][0] == above[-1][0] - 1:
         upper, lower = above[-2][1], above[-1][1]
-        distinct = len({key_of(cell) for cell in upper} - {""})
-        if distinct < _filled(lower) or text_of(upper[0]).startswith("#"):
+        distinct = [len(set(map(key_of, cells)) - {""}) for cells in (upper, lower)]
+        if distinct[0] < distinct[1] or text_of(upper[0]).startswith("#"):
             break
         above.pop()
     return above[-1][0]

@@ -3,6 +3,7 @@
 import math
 import re
 from bisect import bisect
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.errors import warn
 from .cells import (
     Cell,
     decimal_marks,
@@ -27,10 +27,12 @@ from .layout import find_layout, spans
 
 Column = list[Cell] | NDArray[Any]
 
-_GAP_CODES = (-999, -999.25, -999.99, -9999, -99999, -1e21)  # of GSLIB, well logs and grids
-_ADVICE = (
-    "Correct it, choose other --columns, or, if the table starts lower down, pass --header ROW"
+# To six digits: the runs of nines of loggers and statistics packages, and the fill values of
+# well logs, 16-bit grids, GSLIB, GDAL and netCDF.
+_GAP_CODE = re.compile(
+    r"(-99|-?9{3,6})(\.9+)?|-999\.25|-3276[78]|-1e\+(21|30)|-3\.40282e\+38|9\.96921e\+36"
 )
+_ADVICE = "Correct it, or pass --missing with that text if it stands for a gap"
 _TRUE = {"1", "1.0", "1,0", "true", "t", "yes", "y", "x", "ja", "oui", "wahr"}
 _FALSE = {"0", "0.0", "0,0", "false", "f", "no", "n", "", "nein", "non", "falsch"}
 
@@ -50,6 +52,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     hidden_columns: set[int] = field(default_factory=set)
     skipped: list[int] = field(default_factory=list)  # the numbers of data rows left out
+    real: Collection[float] = ()  # values that look like codes for a gap, and are none
     sheet: str | None = None
     encoding: Encoding | None = None  # of a text file
 
@@ -81,6 +84,23 @@ class Table:
             notes=[*self.notes, *([note] if gone and why else [])],
             skipped=sorted(self.skipped + gone),
         )
+
+    def emptied(self, codes: Collection[str]) -> "Table":
+        """With empty cells in place of these numbers or words."""
+        words = set(map(key_of, codes))
+        numbers = [n for code in codes if (n := parse_number(text_of(code), ".")) is not None]
+
+        def is_code(cell: Cell) -> bool:
+            read = (parse_number(text_of(cell), mark) for mark in self.decimal or ".,")
+            own = [cell] if is_stored_number(cell) else read
+            return key_of(cell) in words or any(number in numbers for number in own)
+
+        def emptied(cells: Column) -> Column:
+            if isinstance(cells, list):
+                return [None if is_code(cell) else cell for cell in cells]
+            return np.where(np.isin(cells, numbers), np.nan, cells)
+
+        return replace(self, columns=list(map(emptied, self.columns))) if codes else self
 
     def complete(self, numeric: list[int], labelled: list[int]) -> "Table":
         """Without the rows that have a gap in one of these columns."""
@@ -124,14 +144,18 @@ class Table:
             shown = text_of(cells[row])
             fault = f"{shown!r} is not a finite number" if shown else "the cell is empty"
             raise ValueError(
-                f"{self.place(row, column)}: {fault}. Fill it in, delete the row, or choose "
-                f"other --columns{remedy * bool(np.isnan(values[row]))}."
+                f"{self.place(row, column)}: {fault}. Fill it in, or delete the row."
+                + remedy * bool(np.isnan(values[row]))
             )
-        for code in (code for code in _GAP_CODES if code in values):
-            if not (values[values != code] < code / 2).any():
-                warn(
-                    f"{self.place(int((values == code).argmax()), column)}: {code:g} is used as a "
-                    "value. If it stands for a gap, empty those cells."
+        present = values[~np.isnan(values)]
+        for code in (present.min(), present.max()) if len(present) else ():
+            suspect = _GAP_CODE.fullmatch(f"{code:g}") and code not in self.real
+            if suspect and (present[present != code] / code < 0.5).all():
+                shown = repr(float(code)).removesuffix(".0")
+                raise ValueError(
+                    f"{self.place(int((values == code).argmax()), column)}: {shown} is likely a "
+                    f"code for a gap. Pass --missing={shown} to read such cells as empty, or "
+                    f"--real={shown} if it is a true value.{remedy}"
                 )
         return values
 

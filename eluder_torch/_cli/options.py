@@ -20,6 +20,11 @@ outcome: a number, nothing while it is under way, or "failed". Other columns are
 _OVERRIDES = """Any entry of a config can be overridden, as in --agent.confidence_scale 0.1,
 --env.horizon 10 or --trainer.logger CSVLogger. A config can name code to run, so use only ones
 that you trust."""
+# Flags that mean nothing without another.
+_NEEDS = {
+    "budget": "cost",
+    **dict.fromkeys(("results_sheet", "results_first_row", "results_last_row"), "results"),
+}
 _OVERRIDE = re.compile(r"--(env|agent|design|trainer)\b")
 
 
@@ -68,6 +73,22 @@ def _delimiter(text: str) -> str:
     return character
 
 
+class _Once(argparse.Action):
+    """Stores a value. argparse's own action lets a second one replace the first."""
+
+    _given = False
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if self._given and value != (first := getattr(namespace, self.dest)):
+            raise _given_twice(str(flag), first, value)
+        self._given = True
+        setattr(namespace, self.dest, value)
+
+
+def _given_twice(flag: str, first: object, second: object) -> ValueError:
+    return ValueError(f"{flag} is given twice, as {first} and {second}, but takes one. Drop one.")
+
+
 def _many() -> dict[str, Any]:
     """For a flag that can be repeated, so that each value counts."""
     return {"action": "append", "default": []}
@@ -110,7 +131,10 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("kernel").add_argument
     add(
-        "--kernel", metavar="NAME", help=f"{', '.join(KERNELS)} or a .yaml file (default: matern52)"
+        "--kernel",
+        metavar="NAME",
+        help=f"{', '.join(KERNELS)} or a .yaml file (default: matern52, or geographic for a "
+        "latitude and a longitude)",
     )
     add(
         "--lengthscale",
@@ -149,7 +173,7 @@ def _add_output(
 def _add_measure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to measure").add_argument
     add("--epsilon", type=_positive, required=True, help="functions this close count as equal")
-    add("--radius", type=_positive, default=1.0, help="of the class's ball (default: 1)")
+    add("--radius", type=_positive, help="of the class's ball (default: 1)")
     add(
         "--class",
         dest="function_class",
@@ -184,36 +208,23 @@ def _add_design(parser: argparse.ArgumentParser) -> None:
     add("--replace", action="store_true", help="allow a row to be chosen more than once")
     add("--greedy", action="store_true", help="greedy search alone: faster, with a looser bound")
     add("--refine", action="store_true", help="then move the points freely in their bounding box")
-    add("--region", action="append", default=[], metavar="ROWS", help="aim at mapping these rows")
+    add("--region", metavar="ROWS", help="aim at mapping these rows", **_many())
     add("--targets", type=Path, metavar="FILE", help="aim at the points in this table")
     add("--target-noise", type=_positive, metavar="V", help="the error at targets that is harmless")
 
     add = parser.add_argument_group("limits", _ROWS).add_argument
-    add("--existing", action="append", default=[], metavar="ROWS", help="already measured")
-    add("--forbidden", action="append", default=[], metavar="ROWS", help="may not be chosen")
-    add(
-        "--given",
-        "--pending",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="a table of points already measured or under way",
-    )
+    add("--existing", metavar="ROWS", help="already measured", **_many())
+    add("--forbidden", metavar="ROWS", help="may not be chosen", **_many())
+    given = "a table of points already measured or under way"
+    add("--given", "--pending", type=Path, metavar="FILE", help=given, **_many())
     add("--given-noise", type=_positive, metavar="V", help="the noise of all existing points")
     add("--noise-column", metavar="COLUMN", help="each row's noise variance")
     add("--min-spacing", type=_positive, metavar="D", help="the least distance between points")
     add("--cost", metavar="COLUMN", help="each row's cost")
     add("--budget", type=_positive, metavar="B", help="the most to spend; --size becomes a ceiling")
     add("--quota-column", metavar="COLUMN", help="each row's label, such as its plate or region")
-    add(
-        "--quota",
-        type=_quota,
-        action="append",
-        default=[],
-        metavar="[LABEL=]N",
-        help="the most new points with that label, or with each label; can be repeated",
-    )
+    most = "the most new points with that label, or with each label; can be repeated"
+    add("--quota", type=_quota, metavar="[LABEL=]N", help=most, **_many())
 
 
 def _add_suggest(parser: argparse.ArgumentParser) -> None:
@@ -281,6 +292,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (purpose, groups) in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.register("action", None, _Once)
         for add_flags in (*groups, _add_table_output if name == "suggest" else _add_output):
             add_flags(command)
     return parser
@@ -295,4 +307,20 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             overrides.append(word if "=" in word else f"{word}={next(words, '')}")
         else:
             plain.append(word)
-    return build_parser().parse_args(plain, argparse.Namespace(overrides=overrides))
+    _require_one_value_each(overrides)
+    if {"--progress", "--no-progress"} <= set(plain):
+        raise ValueError("--progress and --no-progress are both given. Drop one.")
+    options = build_parser().parse_args(plain, argparse.Namespace(overrides=overrides))
+    for flag, needed in _NEEDS.items():
+        if vars(options).get(flag) and not getattr(options, needed):
+            raise ValueError(f"{as_flag(flag)} needs {as_flag(needed)}. Add that, or drop it.")
+    return options
+
+
+def _require_one_value_each(overrides: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for flag, _, value in (override.partition("=") for override in overrides):
+        if flag.endswith("+"):  # a new item of a list, which the flags after it describe
+            seen = {own: text for own, text in seen.items() if not own.startswith(flag[:-1])}
+        elif seen.setdefault(flag, value) != value:
+            raise _given_twice(flag, seen[flag], value)

@@ -167,7 +167,7 @@ def test_bad_factors(eluder, old, new, message):
 )
 def test_bad_flags(eluder, flags, message):
     save("s.csv", "x,kind", [0.5, 1.5, 3], "abc")
-    assert message in eluder.error(f"design s.csv --size 1 {flags}")
+    assert message in eluder.error(f"design s.csv {'--size 1' * ('--size' not in flags)} {flags}")
 
 
 def test_unresolved_noise_is_called_an_estimate(eluder):

@@ -5,9 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 
 import eluder_torch as et
+from eluder_torch._cli.commands import design
+from eluder_torch._cli.options import parse
 
 import oracles
 from oracles import Spec, rand
@@ -50,6 +53,65 @@ def test_mistakes(eluder, flags, message):
     Path("s.csv").write_text("soil,x\nclay,0.5\nsand,1.5\n")
     Path("other.csv").write_text("soil,x\npeat,0.5\n")
     assert message in eluder.error(f"design s.csv --size 1 {flags}")
+
+
+@pytest.mark.parametrize(
+    ("line", "flag"),
+    [
+        ("suggest s.csv --size 1 --target yield --target cost", "--target"),
+        ("suggest s.csv --size 1 --target y --results a.csv --results=b.csv", "--results"),
+        ("design s.csv --size 1 --size 2", "--size"),
+        ("design s.csv --size 1 --seed 0 --seed 1", "--seed"),
+        ("design s.csv --size 1 --columns x --columns y", "--columns"),
+        ("design s.csv --size 1 --quota-column y --quota 1 --quota 2", "--quota"),
+        ("design s.csv --size 1 --progress --no-progress", "--progress"),
+        ("measure s.csv --epsilon 1 --epsilon 2", "--epsilon"),
+        ("bound p.yaml --out a --out b", "--out"),
+        ("fit --config gp_ucb --steps 1 --steps 2", "--steps"),
+        ("fit --config gp_ucb --steps 1 --env.arms 5 --env.arms=6", "--env.arms"),
+        ("compare gp_ucb --steps 1 --seeds 1 --seeds 2", "--seeds"),
+    ],
+)
+def test_a_second_value_never_replaces_the_first(eluder, line, flag):
+    Path("s.csv").write_text("x,y\n0.5,2\n1.5,7\n")
+    said = eluder.error(line)
+    assert (f"error: {flag} " in said, "Drop one" in said) == (True, True)
+
+
+def test_what_may_be_repeated():
+    assert parse(["design", "s.csv", "--size", "1", "--size=1"]).size == 1
+    added = [f"--trainer.callbacks{end}" for n in "12" for end in ("+=Timer", f".duration={n}")]
+    assert parse(["fit", *added]).overrides == added
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "design s.csv --size 1 --given-noise 1",
+        "design s.csv --size 1 --sheet first",
+        "design s.csv --size 1 --columns y --categorical y --lengthscale 1",
+        "design x.npy --size 1 --header 0",
+        "design digits --size 1 --greedy --last-row 9",
+        "design f.yaml --size 1 --header 0",
+        "measure s.csv --epsilon 1 --class finite --radius 2",
+        "suggest f.yaml --target y --size 1 --results-last-row 9",
+        "suggest f.yaml --target y --size 1 --results s.csv --results-sheet runs",
+        "bound p.yaml --as-printed",
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(eluder, line):
+    Path("s.csv").write_text("x,y\n0.5,2\n1.5,7\n")
+    Path("f.yaml").write_text("factors: {x: {min: 0, max: 2}}")
+    Path("p.yaml").write_text("tabular: {transitions: [[[1]]], rewards: [[1]], horizon: 2}")
+    np.save("x.npy", np.eye(2))
+    idle = line[line.rindex("--") :].split()[0]
+    assert f"error: {idle} " in eluder.error(line)
+
+
+def test_an_allocation_that_fails_gets_one_line(eluder, monkeypatch):
+    monkeypatch.setattr(design, "run", lambda _: torch.empty(2**60, dtype=torch.uint8))
+    said = eluder.error("design digits --size 1")
+    assert (said.startswith("eluder: error: out of memory"), said.count("\n")) == (True, 1)
 
 
 def test_the_encoding_holds_for_every_table(eluder):

@@ -25,10 +25,10 @@ def lines(delimiter=",", before=None):
     )
 
 
-def design(eluder, text, flags="", name="t.csv"):
+def design(eluder, text, flags="", name="t.csv", size=5):
     if text is not None:
         Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
-    found = eluder.json(f"design {name} {ALL} {flags}")
+    found = eluder.json(f"design {name} {ALL.replace('5', str(size))} {flags}")
     found["points"] = [p for _, p in sorted(zip(found["indices"], found["points"], strict=True))]
     return found
 
@@ -75,7 +75,7 @@ def test_the_clean_tables_points(eluder, name):
 
 
 def test_whole_measurements_under_a_name_like_an_identifiers(eluder):
-    found = design(eluder, "a,melt index\n0.5,12\n1.5,3\n2.5,40\n", "--size 3")
+    found = design(eluder, "a,melt index\n0.5,12\n1.5,3\n2.5,40\n", size=3)
     assert found["points"] == [[0.5, 12], [1.5, 3], [2.5, 40]]
 
 

@@ -131,7 +131,7 @@ def test_refused_with_the_cause(eluder, text, message):
 )
 def test_flags_settle_what_is_ambiguous(eluder, text, flags, first):
     Path("t.csv").write_text(text, encoding="utf-8")
-    assert points_of(eluder, "t.csv", flags + " --replace --size 9")[0] == first
+    assert points_of(eluder, "t.csv", flags + " --replace")[0] == first
 
 
 def test_the_summary_says_what_was_used_and_skipped(eluder):

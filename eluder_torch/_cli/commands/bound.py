@@ -53,6 +53,8 @@ def run(options: Namespace) -> None:
     document = load_document(read_text(path)[0], str(path), [], list(_SECTIONS))
     if not document:
         raise ValueError(f"{path} describes no problem. Add one of {', '.join(_SECTIONS)}.")
+    if options.as_printed and not document.keys() & {"psrl", "eigendecay"}:
+        raise ValueError(f"--as-printed is for psrl and eigendecay, which {path} lacks. Drop it.")
     report = Report()
     for name, value in document.items():
         compute, title = _SECTIONS[name]

@@ -39,6 +39,7 @@ _APPLIES = {
         ),
         ("rkhs",),
     ),
+    "radius": ("rkhs", "linear", "quadratic", "glm", "network"),
     "outputs": ("linear", "quadratic", "glm", "network", "finite"),
     "norm": ("linear", "quadratic", "glm"),
     "link": ("glm",),
@@ -53,6 +54,7 @@ def run(options: Namespace) -> None:
             raise ValueError(
                 f"--{flag} is for --class {' or '.join(classes)}. Drop it, or change the class."
             )
+    options.radius = options.radius or 1.0
     inputs = [options.data, options.kernel, options.weights]
     check_destination(options, ["kernel.yaml", "bracket.png", "sequence.pt"], inputs)
     source, report = load_source(options, options.fit), Report()

@@ -53,8 +53,6 @@ def build_request(options: Namespace) -> Request:
             raise ValueError(f"{as_flag(first)} and {as_flag(second)} clash: {reason}. Drop one.")
     if options.size == 0:
         raise ValueError("--size is 0. Ask for at least one point.")
-    if options.budget and not options.cost:
-        raise ValueError("--budget needs --cost, the column of costs.")
     if bool(options.quota) != bool(options.quota_column):
         raise ValueError("--quota and --quota-column, the column of labels, need each other.")
     for name in ("greedy", "target_noise"):
@@ -100,6 +98,8 @@ def build_request(options: Namespace) -> Request:
         model = replace(model, noise=_DEFAULT_NOISE_SHARE * (prior.mean().item() or 1))
 
     given_noise = options.given_noise
+    if given_noise and not (options.existing or options.given or existing.any()):
+        raise ValueError("--given-noise needs --existing or --given. Add one, or drop it.")
     if noise is not None and given_noise is None:
         known = [entry.noise for entry in earlier if entry.noise is not None]
         given_noise = torch.cat([noise[existing], *known])
@@ -161,6 +161,9 @@ def _quotas(table: Table, options: Namespace, closed: Tensor) -> tuple[list[str]
     labels = [key_of(label) for label in table.labels(column)]
     for row in (row for row, label in enumerate(labels) if not label and not closed[row]):
         raise ValueError(f"{table.place(row, column)}: the cell is empty. Give the row a label.")
+    quotas = [(label and key_of(label), most) for label, most in options.quota]
+    if len(set(quotas)) > len(dict(quotas)):
+        raise ValueError("--quota gives two limits for the same rows. Drop one.")
     limits = {label: most for label, most in options.quota if label is not None}
     for label in (label for label in limits if key_of(label) not in labels):
         seen = ", ".join(map(repr, list(dict.fromkeys(table.labels(column)))[:8]))

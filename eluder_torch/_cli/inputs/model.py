@@ -154,7 +154,7 @@ def _named_kernel(options: Namespace, source: Source, outputscale: float) -> ker
         )
     elif not columns:
         for flag in (flag for flag in ("kernel", "lengthscale") if getattr(options, flag)):
-            source.notes.append(f"--{flag} plays no part, since every column is categorical")
+            raise ValueError(f"--{flag} is for numbers, but every input is categorical. Drop it.")
         origin = "categories alone; see --model"
         if outputscale == 1 and not options.fit:
             return kernels.KernelAndNoise(kernels.Product(factors), None, origin)

@@ -113,6 +113,8 @@ def read_runs(source: Source, options: Namespace) -> Runs:
         prefix="--results-",
     )
     whole = read_table(path, style)
+    if options.results_sheet and whole.sheet is None:
+        raise ValueError(f"--results-sheet is for a workbook, which {path} is not. Drop it.")
     own = source.table
     is_source = own is not None and is_same_file(path, own.source) and own.sheet == whole.sheet
     first_row = options.results_first_row or (options.first_row if is_source else None)

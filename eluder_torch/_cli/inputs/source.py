@@ -28,6 +28,12 @@ from .selection import label_columns
 ESTIMATES = "predicted_mean", "predicted_deviation"
 DESIGN_COLUMNS = "pick", "source_row", "added_gain"
 _LAYOUT_FLAGS = "sheet", "header", "last_row", "delimiter"  # for DATA alone
+# Those that mean nothing to a kind of file, other than text.
+_IDLE = {
+    **dict.fromkeys((".xlsx", ".xlsm"), ("delimiter",)),
+    ".npz": ("header", "last_row", "delimiter"),
+    ".npy": _LAYOUT_FLAGS,
+}
 _BUILT_IN = {"digits": (datasets.digits, "digit"), "elevation": (datasets.elevation, "height")}
 
 
@@ -207,7 +213,9 @@ def load_source(
     if path.is_file() or options.data not in _BUILT_IN:
         style = replace(shared_style(options), **{f: vars(options)[f] for f in _LAYOUT_FLAGS})
         table = from_first_row(read_table(path, style), options.first_row, style)
+        _refuse(options, _IDLE.get(path.suffix.lower(), ["sheet"]), f"a file such as {path}")
     else:
+        _refuse(options, ["first_row", *_LAYOUT_FLAGS], "a built-in data set")
         load, label = _BUILT_IN[options.data]
         data = load()
         array = torch.column_stack([data.points, data.values]).numpy()
@@ -227,14 +235,15 @@ def load_source(
     return source
 
 
+def _refuse(options: Namespace, flags: Sequence[str], what: str) -> None:
+    for flag in (flag for flag in flags if getattr(options, flag) not in (None, [])):
+        remedy = f"Use {as_flag(twin)}" if (twin := f"results_{flag}") in options else "Drop it"
+        raise ValueError(f"{as_flag(flag)} does not apply to {what}. {remedy}.")
+
+
 def _from_factors(path: Path, options: Namespace) -> Source:
-    for flag in ("columns", "categorical", "ignore", "normalize", "first_row", *_LAYOUT_FLAGS):
-        if getattr(options, flag) not in (None, []):
-            twin = f"results_{flag}"
-            raise ValueError(
-                f"{as_flag(flag)} is for a table, but {path} describes factors. "
-                f"{f'Use {as_flag(twin)}' if twin in options else 'Drop it'}."
-            )
+    tabular = "columns", "categorical", "ignore", "normalize", "first_row", *_LAYOUT_FLAGS
+    _refuse(options, tabular, f"{path}, which describes factors")
     box, names, categories = read_factors(path, options.encoding)
     sample = Sampler(box._tightened(), make_generator(0)).draw(2000)
     return Source(str(path), names, categories, box=box, points=sample)

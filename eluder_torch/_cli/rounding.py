@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._domain.box import Box
+from .._domain.box import Box, region_of
 from .._util.seeds import make_generator
 
 _PARTS = 200  # a continuous range is written to at least this many
@@ -12,9 +12,10 @@ _TRIES = 4096
 
 def short_forms(box: Box, point: Tensor) -> Tensor:
     """Feasible roundings of a feasible point, the shortest and nearest first. It comes last."""
-    free, tight = box._free, box._tightened()
+    region = region_of(box)
+    free, tight = region.continuous, region.tightened()
     span = tight.upper - tight.lower
-    scale = span.minimum(2 * point.abs()).where(box._mask(box.log), span)
+    scale = span.minimum(2 * point.abs()).where(region.mask(box.log), span)
     places = (_PARTS / scale.where(free & (scale > 0), 1.0)).log10().sub(1e-9).ceil()
     # Terms of a sum can make up for each other's rounding only if they share their last digit.
     if (summed := box.equalities[0].any(0) & free).any():
@@ -34,5 +35,5 @@ def short_forms(box: Box, point: Tensor) -> Tensor:
         )
         decimals = box.lower.where(at_bound[0], box.upper.where(at_bound[1], decimals))
         decimals = decimals.where(free, point)
-        forms.append(decimals[box.contains(decimals)][:1])
+        forms.append(decimals[region.contains(decimals)][:1])
     return torch.cat([*forms, point[None]])

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._design.api import greedy_design, maximize_gain
 from ..._design.optimal import optimal_design
 from ..._design.result import Design
-from ..._domain.box import Box
+from ..._domain.box import Box, region_of
 from ..._gain.layers import VarianceGain
 from ..._io.tables.cells import Cell, key_of
 from ..._io.tables.write import Style, write_table
@@ -81,7 +81,7 @@ def _with_bound_in_decades(design: Design, request: Request, options: Namespace)
     """
     source, shared = request.source, request.shared
     assert source.box is not None
-    box, log = source.box._tightened(), source.log
+    box, log = region_of(source.box).tightened(), source.log
     linear: dict[str, Any] = {}
     for name in ("equalities", "inequalities"):
         matrix, right = getattr(box, name)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._domain.box import Box
+from ..._domain.region import Region
 from ..._io.tables.cells import key_of, label_key, text_of
 from ..._io.tables.layout import spans
 from ..._io.tables.table import Table
@@ -68,12 +68,12 @@ class Placed:
     foreign: list[str] = field(default_factory=list)  # columns that only share a candidates' name
 
 
-def place_in_region(written: Written, source: Source, box: Box) -> Placed:
+def place_in_region(written: Written, source: Source, box: Region) -> Placed:
     values = written.values
     for row in range(len(values)):
         written.require_complete(row, source)
     source.require_positive(values, written.place)
-    nearest = box._nearest(values)
+    nearest = box.nearest(values)
     fits = (nearest - values).abs() <= written.reach(_MOST_ROUNDED_TO_A_LEVEL, source)
     points = nearest.where(fits, values)
     written.note_rounded(points)
@@ -89,20 +89,20 @@ def place_in_region(written: Written, source: Source, box: Box) -> Placed:
         if lower <= value <= upper or lower == upper:
             fault = f"is not an allowed value; the nearest is {nearest[row, factor]:g}"
         doubts[row] = f"{written.place(row, factor)}: {value:.12g} {fault}"
-    return Placed(points, (blur * box._free).maximum(_SAME * points.abs()), points[:0], doubts)
+    return Placed(points, (blur * box.continuous).maximum(_SAME * points.abs()), points[:0], doubts)
 
 
-def _breaks_constraints(box: Box, points: Tensor, blur: Tensor) -> Tensor:
+def _breaks_constraints(box: Region, points: Tensor, blur: Tensor) -> Tensor:
     """By more than rounding explains: thirds typed as 0.33 still sum to 1."""
-    matrix, right = box._half_spaces()
+    matrix, right = box.half_spaces()
 
     def excess(x: Tensor) -> Tensor:
-        linear = x @ matrix.T - right - box._slack(matrix, x)
+        linear = x @ matrix.T - right - box.slack(matrix, x)
         return linear if box.constraint is None else torch.cat([linear, box.constraint(x)], 1)
 
     over = excess(points)
     explained = sum((excess(points + blur * axis) - over).abs() for axis in torch.eye(box.dim))
-    too_many = (points > box._unused).sum(1) > (box.at_most[1] if box.at_most else 0)
+    too_many = (points > box.unused).sum(1) > (box.at_most[1] if box.at_most else 0)
     return (over > explained).any(1) | too_many
 
 

@@ -14,6 +14,7 @@ from ..._covariance.profiles import PROFILES
 from ..._covariance.recognise import Kernel, describe
 from ..._covariance.sites import EARTH_RADIUS
 from ..._covariance.typed import ENDLESS, stationary_kernel
+from ..._domain.box import region_of
 from ..._io.tables.coordinates import named_like
 from ..._io.tables.files import read_text
 from ..._io.tables.table import Table
@@ -121,7 +122,7 @@ def _response_surface(
                 f"columns ({', '.join(source.names[c] for c in shares[:8])}) sum to between "
                 f"{least:.4g} and {most:.4g}. Keep only the shares, or use --model quadratic."
             )
-    box = None if source.box is None else source.box._tightened()
+    box = None if source.box is None else region_of(source.box).tightened()
     span = points if box is None else source.scaled(torch.stack([box.lower, box.upper]))
     kernel = kernels.ResponseSurface(
         options.model,

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._domain.box import region_of
 from ..._domain.rows import first_occurrences
 from ..._io.tables.cells import PENDING, key_of, label_key, text_of
 from ..._io.tables.expected import Expected
@@ -134,7 +135,7 @@ def read_runs(source: Source, options: Namespace) -> Runs:
         ):
             _require_none_marked_pending(table, target, is_source)
     else:
-        placed = place_in_region(written, source, source.box)
+        placed = place_in_region(written, source, region_of(source.box))
     values, rows = (torch.from_numpy(outcomes), torch.from_numpy(failed)), list(table.row_numbers)
     return Runs(placed, *values, rows, table.notes, whole, style, is_source)
 

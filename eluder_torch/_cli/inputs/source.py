@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ... import datasets
-from ..._domain.box import Box
+from ..._domain.box import Box, region_of
 from ..._domain.sampling import Sampler
 from ..._io.tables.cells import Cell, key_of, label_key, text_of
 from ..._io.tables.coordinates import Jobs, choose_inputs, listed, named_like
@@ -245,7 +245,7 @@ def _from_factors(path: Path, options: Namespace) -> Source:
     tabular = "columns", "categorical", "ignore", "normalize", "first_row", *_LAYOUT_FLAGS
     _refuse(options, tabular, f"{path}, which describes factors")
     box, names, categories = read_factors(path, options.encoding)
-    sample = Sampler(box._tightened(), make_generator(0)).draw(2000)
+    sample = Sampler(region_of(box).tightened(), make_generator(0)).draw(2000)
     return Source(str(path), names, categories, box=box, points=sample)
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._domain.box import Box
+from ..._domain.box import region_of
 from ..._domain.listing import finite_points
+from ..._domain.region import Region
 from ..._util.seeds import make_generator
 from .source import Source
 
@@ -31,10 +32,10 @@ def choose_targets(source: Source, region: Tensor, options: Namespace) -> Tensor
         return None
     elif source.box is None:
         points, what = source.points, "rows"
-    elif (listed := finite_points(source.box)) is not None:
+    elif (listed := finite_points(region_of(source.box))) is not None:
         points, what = listed, "combinations of the factors"
     else:
-        points, what = _evenly(source.box._tightened(), source.points, generator), ""
+        points, what = _evenly(region_of(source.box).tightened(), source.points, generator), ""
     if options.criterion == "gain":
         return _thinned(source, points, options.seed)
 
@@ -80,7 +81,7 @@ def _stratified(points: Tensor, count: int, generator: torch.Generator) -> list[
     return pick(torch.randperm(len(points), generator=generator), count)
 
 
-def _evenly(box: Box, feasible: Tensor, generator: torch.Generator) -> Tensor:
+def _evenly(box: Region, feasible: Tensor, generator: torch.Generator) -> Tensor:
     """Points spread evenly over a region, by Metropolis steps from `feasible` ones.
 
     Those come from the searches' sampler, which favours faces and corners. A step draws one
@@ -88,17 +89,16 @@ def _evenly(box: Box, feasible: Tensor, generator: torch.Generator) -> Tensor:
     """
     points = feasible[torch.arange(_BOX_SAMPLE) % len(feasible)]
     matrix, right = box.equalities
-    adjustable = matrix.any(0) & box._ranged
-    for _ in range(_SWEEPS if box._constrained or box.at_most else 1):
+    adjustable = matrix.any(0) & box.ranged
+    for _ in range(_SWEEPS if box.constrained or box.at_most else 1):
         for column in range(box.dim):
             moved = points.clone()
             share = torch.rand(len(points), 1, dtype=torch.float64, generator=generator)
             if (levels := box.levels.get(column)) is not None:
                 moved[:, column] = levels[(share[:, 0] * len(levels)).long()]
             else:
-                moved[:, column] = box._nearest(box._between(box.lower, box.upper, share))[
-                    :, column
-                ]
+                drawn = box.nearest(box.between(box.lower, box.upper, share))
+                moved[:, column] = drawn[:, column]
             order = torch.randperm(box.dim, generator=generator)
             others = order[adjustable[order] & (order != column)][: len(matrix)]
             if matrix[:, column].any():

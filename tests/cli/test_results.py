@@ -128,6 +128,7 @@ def test_an_outcome_that_is_no_number_is_never_guessed(runs_of, cell):
         (each("{0},", f"{HEAD},notes").replace("71.5", "71,5"), "row 2 has 6 cells"),
         (CLEAN.replace("71.5", "0.7").replace(",8\n", ",8%\n"), "0.7% or 70%"),
         (CLEAN.replace("0.5", "0.5%"), "could be 0.5 or 0.005"),
+        (CLEAN.replace("42.5", "4250%"), "could be 4250 or 42.5"),
         (CLEAN + "temp,share,base,yield\n20,0,KOH,1", "row 6 is a second header"),
         (each("{0},1", f"{HEAD},Yield").replace("yield", "YIELD"), "several columns"),
         (f"{HEAD},predicted_mean\n0,20,KOH,,7.5".replace(",", " "), "row 2 lacks a cell"),

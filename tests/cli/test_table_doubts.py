@@ -84,6 +84,7 @@ def test_whole_measurements_under_a_name_like_an_identifiers(eluder):
     [
         ("entry", "12345"),
         ("%No", "12345"),
+        ("n", "12345"),
         ("entry", "52314"),
         ("Versuch", [101, 102, 103, 105, 106]),
         ("moteid", [4, 9, 17, 30, 41]),

@@ -67,11 +67,12 @@ def read_settings(table: Table, column: int, largest: float) -> tuple[Numbers, N
     name = table.names[column]
     if percent.any():
         as_written = abs(values[percent]).max() <= 2 * largest
-        if as_written and largest <= 1 and "%" not in name and values[percent].any():
-            row = int(np.flatnonzero(percent & (values != 0))[0])
+        is_share = largest <= 1 and "%" not in name
+        if as_written == is_share and values[percent].any():
+            row = int(np.where(percent, abs(values), 0).argmax())
             raise ValueError(
                 f"{table.place(row, column)}: {values[row]:g}% could be {values[row]:g} or "
-                f"{values[row] / 100:g} in this factor's range. Write it without the % sign."
+                f"{values[row] / 100:g} in this factor's units. Write it without the % sign."
             )
         if not as_written:
             values[percent] = [float(f"{value / 100:.15g}") for value in values[percent]]

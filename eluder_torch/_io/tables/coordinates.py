@@ -15,8 +15,8 @@ _COUNTER = re.compile(
     r"(column 1|row|run|site|station|plot|trial|sample|point|pick|number|name)s?"
     r"|index|nr\.?|no\.|.*[ _.-]n[or]\.?"
 )
-# These name measurements as often: acid, melt index, nitric oxide, nitrogen, current.
-_EITHER = re.compile(r".*(id|index)|no|n|i")
+# These name measurements as often: acid, melt index, nitric oxide.
+_EITHER = re.compile(r".*(id|index)|no")
 # Quantities that may well go up in ones: by their first word, or by a unit at the end.
 _AXIS = re.compile(
     r"([xyzt]\d*|time|year|yr|month|week|day|hour|minute|age|depth|height|elevation|altitude"

@@ -261,7 +261,8 @@ def test_mistakes(eluder, flags, message):
     Path("r.csv").write_text("a,b,yield\n0,x,1\n")
     Path("empty.csv").touch()
     before = {path: path.read_bytes() for path in Path().iterdir()}
-    said = eluder.error(f"suggest --target yield --size 1 {flags}")
+    target = "" if "--target" in flags else "--target yield"
+    said = eluder.error(f"suggest {target} --size 1 {flags}")
     assert message in said
     assert not re.search(r"\w=(True|False)", said)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_scalar_covariance, require_kernel
+from .._covariance.resolution import require_resolved
 from .._dimension.function_class import FunctionClass, Regression
 from .._dimension.searches.ball import bracket_ball
 from .._dimension.searches.findings import Findings, Search
 from .._dimension.sizes import Cover, Extent, Potential
 from .._dimension.width import width
 from .._dimension.witness import KernelWitness, Witness
-from .._util.checks import TensorLike, as_scale
+from .._util.checks import TensorLike, as_points, as_scale
 from .ball_regression import BallRegression
 
 
@@ -56,6 +57,12 @@ class RKHSBall(FunctionClass):
             [0.2]
         """
         return width(x, kernel=self.kernel, given=given, epsilon=epsilon, radius=self.radius)
+
+    def _inputs(self, x: TensorLike, name: str) -> Tensor:
+        points = as_points(x, name, batched=False).detach()
+        if points.dtype != torch.float64:
+            require_resolved(as_scalar_covariance(self.kernel, points), points, name)
+        return points.double()
 
     def _bracket(self, domain: Any, search: Search) -> Findings:
         return bracket_ball(self.kernel, self.radius, domain, search)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._util.checks import broadcast_batches
 from .envelope import Envelope, unbounded_along
-from .forms import Covariance
+from .forms import Covariance, Scale
 
 
 class _Composite(Covariance):
@@ -42,6 +42,9 @@ class _Composite(Covariance):
     @property
     def lost(self) -> float:
         return sum(part.lost for part in self.parts)
+
+    def scales(self) -> list[Scale]:
+        return [scale for part in self.parts for scale in part.scales()]
 
     def entry_error(self, dims: int) -> float:
         return max(8 * super().entry_error(dims), *(part.entry_error(dims) for part in self.parts))

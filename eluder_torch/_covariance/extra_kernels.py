@@ -98,10 +98,9 @@ class Transformed(KeepsFloat64, _Base):  # type: ignore[misc, valid-type]
 
     Args:
         transform: A function or `nn.Module` from points (n, d) to features (n, p), row by row.
-            Searches, posteriors and agents run its networks in eval mode, and refuse it if a
-            point's features still vary. The layers run it as it is. A module runs as a float64
-            copy, eagerly if it is compiled. A function gets float64 rows, and a network that it
-            calls keeps its own dtype.
+            A module runs as a float64 copy in eval mode, and is refused if a point's features
+            still vary. Only a gain or its increments, with nothing given, run it in its own mode.
+            A function gets float64 rows, and a network that it calls keeps its dtype and mode.
         kernel: A GPyTorch kernel on the features. None keeps them explicit, which stays accurate
             at far smaller noise than a Gram matrix does.
         active_dims: The columns that `transform` gets; all by default.

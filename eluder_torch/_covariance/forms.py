@@ -14,7 +14,6 @@ from torch import Tensor
 from .._numerics.distance import ROUNDOFF, expand_square, pairing, product_error, squared_distance
 from .._numerics.linalg import diagonal
 from .._util.checks import broadcast_batches, require_finite
-from .._util.errors import PrecisionWarning, warn
 from .._util.memory import chunks, is_limited, joined
 from .._util.modes import needs_graph, under_transform, values_of
 from .._util.tiles import Tiles
@@ -26,7 +25,13 @@ from .shadow import gpytorch, to_dense
 
 Columns = Callable[[Tensor | slice, slice], Tensor]
 
-_FAR_FROM_ORIGIN = 1e8
+
+class Scale(NamedTuple):
+    """How fast a kernel varies along the columns `dims`."""
+
+    dims: Tensor | None
+    rates: Tensor  # one over a length: (..., 1), or (..., d)
+    local: bool = True  # whether points that are many lengths apart are uncorrelated
 
 
 def select_columns(x: Tensor, dims: Tensor | None) -> Tensor:
@@ -69,6 +74,10 @@ class Covariance(ABC):
         """The relative error that foreign code was seen to add to float64's in an entry."""
         return 0.0
 
+    def scales(self) -> list[Scale]:
+        """The lengths that it is known to have along the points' own columns."""
+        return []
+
     @abstractmethod
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         """K(x1, x2), differentiable to any order."""
@@ -94,12 +103,11 @@ class Covariance(ABC):
 
         Entries may have `slack` more relative error if that is faster. Returns the error added.
         """
+        return functools.partial(self._columns, pool), 0.0
 
-        def evaluate(x: Tensor | slice, part: slice) -> Tensor:
-            points = x if isinstance(x, Tensor) and x.is_floating_point() else pool[x]
-            return self.matrix(points, pool[part])
-
-        return evaluate, 0.0
+    def _columns(self, pool: Tensor, x: Tensor | slice, part: slice) -> Tensor:
+        points = x if isinstance(x, Tensor) and x.is_floating_point() else pool[x]
+        return self.matrix(points, pool[part])
 
     def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope | None:
         """What is proved between these bounds, where x is off by `rounding` at most, by column."""
@@ -221,6 +229,9 @@ class Stationary(Covariance):
     def stationary(self) -> "Stationary":
         return self
 
+    def scales(self) -> list[Scale]:
+        return [Scale(self.dims, self.inverse_lengthscale)]
+
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         left = select_columns(x1, self.dims)
         right = left if x2 is None else select_columns(x2, self.dims)
@@ -242,21 +253,22 @@ class Stationary(Covariance):
         error = self.profile.steepest * product_error(expanded[:, -2], active.shape[-1])
         if not error <= slack:
             return super().columns(pool, slack)
-
-        scale = self.outputscale.item()
         paired = pairing(expanded).mul_(self.profile.rate)
+        prepared = pool, centre, expanded, paired, self.outputscale.item()
+        return functools.partial(self._columns_by_products, prepared), error
 
-        def evaluate(x: Tensor | slice, part: slice) -> Tensor:
-            if isinstance(x, slice) or not x.is_floating_point():
-                left = expanded[x]
-            else:
-                left = expand_square(select_columns(x, self.dims), centre, self.inverse_lengthscale)
-                if not left[:, -2].sum() < 1e100:  # so far away that the product would overflow
-                    return self.matrix(x, pool[part])
-            values = self.profile.overwrite(left @ paired[:, part])
-            return values if scale == 1 else values.mul_(scale)
-
-        return evaluate, error
+    def _columns_by_products(
+        self, prepared: tuple[Tensor, Tensor, Tensor, Tensor, float], x: Tensor | slice, part: slice
+    ) -> Tensor:
+        pool, centre, expanded, paired, scale = prepared
+        if isinstance(x, slice) or not x.is_floating_point():
+            left = expanded[x]
+        else:
+            left = expand_square(select_columns(x, self.dims), centre, self.inverse_lengthscale)
+            if not left[:, -2].sum() < 1e100:  # so far away that the product would overflow
+                return self.matrix(x, pool[part])
+        values = self.profile.overwrite(left @ paired[:, part])
+        return values if scale == 1 else values.mul_(scale)
 
     def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope:
         active = select_columns(torch.arange(len(lower), device=lower.device), self.dims)
@@ -333,10 +345,21 @@ class General(Covariance):
 
     @property
     def lost(self) -> float:
-        return self.probed_error
+        return self.probed_error + self.reach * ROUNDOFF
+
+    def scales(self) -> list[Scale]:
+        kernel = self.shadow
+        while isinstance(kernel, gpytorch.kernels.ScaleKernel):
+            kernel = kernel.base_kernel
+        kernel = getattr(kernel, "data_covar_module", kernel)  # that of a MultitaskKernel
+        if hasattr(kernel, "raw_mixture_means"):
+            return [Scale(self.dims, kernel.mixture_means + kernel.mixture_scales, local=False)]
+        if hasattr(kernel, "raw_period_length"):
+            return [Scale(self.dims, kernel.period_length.reciprocal(), local=False)]
+        return [Scale(self.dims, kernel.lengthscale.reciprocal())] if kernel.has_lengthscale else []
 
     def entry_error(self, dims: int) -> float:
-        return 8 * (super().entry_error(dims) + dims * self.reach * ROUNDOFF + self.lost)
+        return 8 * (super().entry_error(dims) + dims * self.reach * ROUNDOFF + self.probed_error)
 
     def _evaluate(self, left: Tensor, right: Tensor) -> Tensor:
         try:
@@ -368,25 +391,16 @@ class General(Covariance):
         if self.unprobed and max(shape[-2:]) > self.outputs:
             gram = gram.clone()  # a user's kernel may reuse its result
             found = probe_kernel(self._evaluate, self.shadow, self.name, left, right, gram)
-            self.probed_error, self.unprobed = found, False
+            # Two or three points can hide a fault, so it is asked again when there are more.
+            self.probed_error = max(self.probed_error, found)
+            self.unprobed = max(shape[-2:]) < 4 * self.outputs
         if self.rate:
-            self._note_reach(
-                max(values_of(x).abs().max().item() for x in (left, right)) * self.rate
-            )
+            farthest = max(values_of(x).abs().max().item() for x in (left, right))
+            self.reach = max(self.reach, farthest * self.rate)
         return gram * self.outputscale[..., None, None]
 
     def description(self) -> dict[str, Any]:
         raise _no_description(self.name)
-
-    def _note_reach(self, reach: float) -> None:
-        if reach > _FAR_FROM_ORIGIN >= self.reach:
-            warn(
-                f"Points lie {reach:.1g} lengthscales from the origin, where this kernel "
-                f"({self.name}) loses digits. Values are estimates and bounds "
-                "are widened. Subtract an offset from the points.",
-                PrecisionWarning,
-            )
-        self.reach = max(self.reach, reach)
 
     def diagonal(self, x: Tensor) -> Tensor:
         # Not diag=True: users' kernels often ignore it, and with batches it can drop a dimension.

@@ -15,11 +15,19 @@ from torch.overrides import TorchFunctionMode
 
 from .._numerics.linalg import diagonal
 from .._util.modes import values_of
-from .shadow import gpytorch
+from .shadow import behaves_as, gpytorch
 
 _CAUSES = (
     "Usual causes are dropout, random numbers, statistics of the batch and a term that is added "
-    "only when x1 is x2. Pass a network as an nn.Module, and a nugget as noise."
+    "only when x1 is x2. Pass a network as the nn.Module itself, not inside a function, and a "
+    "nugget as noise."
+)
+
+# These call the forward method of a kernel inside them, which skips its choice of columns.
+_WRAPPERS = (
+    (gpytorch.kernels.MultitaskKernel, "data_covar_module"),
+    (gpytorch.kernels.MultiDeviceKernel, "module"),
+    (gpytorch.kernels.GridKernel, "base_kernel"),
 )
 
 
@@ -33,7 +41,7 @@ def _not_fixed(name: str, evidence: str, remedy: str = _CAUSES) -> ValueError:
 
 
 def refuse_known_faults(kernel: nn.Module) -> None:
-    """At their own inducing points these agree with themselves, so a probe could miss them."""
+    """GPyTorch's kernels that a probe could pass, though they do not compute what was asked."""
     for part in kernel.modules():
         name = type(part).__name__
         if isinstance(part, gpytorch.kernels.InducingPointKernel):
@@ -42,6 +50,12 @@ def refuse_known_faults(kernel: nn.Module) -> None:
         if isinstance(part, gpytorch.kernels.GridInterpolationKernel) and part.grid_is_dynamic:
             evidence = "its grid moves with the points that it is shown"
             raise _not_fixed(name, evidence, "Give it grid_bounds, or pass its base_kernel.")
+        inner = next((getattr(part, n) for kind, n in _WRAPPERS if behaves_as(part, kind)), None)
+        if (dims := getattr(inner, "active_dims", None)) is not None:
+            raise ValueError(
+                f"kernel holds a {name}, which ignores active_dims={dims.tolist()} on the kernel "
+                "inside it. Pass only those columns, or put active_dims on the outer kernel."
+            )
 
 
 class _Narrowing(TorchFunctionMode):
@@ -74,7 +88,8 @@ def probe_kernel(
     gram: Tensor,
 ) -> float:
     """Refuse a `kernel` that does not repeat entries of `gram`. Returns their relative error."""
-    rows, columns = spread_rows(x1.shape[-2], 3), spread_rows(x2.shape[-2], 4)
+    # One point comes twice, so that even two or three points are met in other company.
+    rows, columns = spread_rows(x1.shape[-2], 3), [0, *spread_rows(x2.shape[-2], 4)]
     left, right, outputs = x1[..., rows, :], x2[..., columns, :], gram.shape[-1] // x2.shape[-2]
     blocks = gram.unflatten(-1, (-1, outputs))[..., columns, :].flatten(-2)
     expected = blocks.unflatten(-2, (-1, outputs))[..., rows, :, :].flatten(-3, -2)
@@ -126,6 +141,6 @@ class RowByRow:
         with _Narrowing() as narrowing:
             again = self._features(x[rows])
         gap = (again - found[rows]).norm() / found[rows].norm().clamp_min(1e-300)
-        if gap > narrowing.tolerance:
-            evidence = f"a point's features change by {gap:.2g} of their scale among other points"
+        if (most := values_of(gap).max().item()) > narrowing.tolerance:
+            evidence = f"a point's features change by {most:.2g} of their scale among other points"
             raise _not_fixed(self._name, evidence)

@@ -7,11 +7,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._util.checks import extremes, first_entry, require_finite
 from .._util.devices import for_float64
-from .._util.errors import warn
 from .._util.memory import is_limited, set_aside
 from .._util.modes import values_of
 from .._util.tiles import Tiles
@@ -64,8 +62,14 @@ def require_kernel(kernel: Any) -> None:
         )
 
 
-def as_covariance(kernel: Kernel | None, x: Tensor, *, frozen: bool = False) -> Covariance:
-    """Prepare `kernel` for points like `x`. A frozen result ignores later changes to it."""
+def as_covariance(
+    kernel: Kernel | None, x: Tensor, *, frozen: bool = False, once: bool = False
+) -> Covariance:
+    """Prepare `kernel` for points like `x`. A frozen result ignores later changes to it.
+
+    Its networks run in eval mode, and it is refused unless it is one fixed covariance. A caller
+    that evaluates it only `once` cannot see it vary, and gets its networks as they are.
+    """
     require_kernel(kernel)
     if kernel is None:
         return Features()
@@ -77,17 +81,17 @@ def as_covariance(kernel: Kernel | None, x: Tensor, *, frozen: bool = False) -> 
     if is_limited():
         entries = sum(tensor.numel() for tensor in (*kernel.parameters(), *kernel.buffers()))
         set_aside(entries, x.device, "A float64 copy of the kernel", "Use a smaller kernel.")
-        if not frozen and any(isinstance(m, _BatchNorm) and m.training for m in kernel.modules()):
-            warn(
-                "kernel has batch normalisation in training mode, so the result depends on how "
-                "memory_limit divides the points. Call kernel.eval() first."
-            )
     shadow = make_shadow(kernel, x.device, frozen=frozen)
+    fixed = not once or is_limited() or not _may_be_random(shadow)  # a limit means several tiles
+    for part in shadow.modules() if fixed else ():
+        # Scripted modules are the user's own, not copies.
+        if not isinstance(part, gpytorch.Module | torch.jit.ScriptModule):
+            part.training = False
     for name, parameter in shadow.named_parameters():
         # A raw value of −∞ is how GPyTorch stores a variance of 0.
         values = parameter.detach().clamp_min(0) if "raw_" in name else parameter
         require_finite(values, f"kernel.{name}", "Reset the kernel's parameters.")
-    covariance = _recognise(shadow, x.shape[-1], None, _one(x.device), frozen)
+    covariance = _recognise(shadow, x.shape[-1], None, _one(x.device), fixed)
     if covariance.foreign:
         refuse_known_faults(shadow)
         replace_unsafe_parts(shadow)
@@ -114,14 +118,14 @@ def _recognise(
     columns: int | None,
     dims: Tensor | None,
     scale: Tensor,
-    frozen: bool,
+    fixed: bool,
     *,
     is_part: bool = False,
 ) -> Covariance:
     """scale · kernel(x[dims]), where x[dims] has `columns` columns, if that is known."""
     columns = _check_columns(kernel, columns)
     try:
-        known = _known_form(kernel, columns, dims, scale, frozen)
+        known = _known_form(kernel, columns, dims, scale, fixed)
     except _NotPositive:
         if not is_part:
             raise
@@ -133,14 +137,13 @@ def _recognise(
         int(kernel.num_outputs_per_input(point, point)),
         type(_layers(kernel)[-1]).__name__,
     )
-    # The layers run networks as they are, dropout included.
-    probed = _is_unknown(kernel) and (frozen or not _may_be_random(kernel))
+    probed = fixed and has_foreign_code(kernel)
     return General(
         kernel, scale, dims, name, outputs, _known_psd(kernel), scaling_rate(kernel), probed
     )
 
 
-def _is_unknown(kernel: Any) -> bool:
+def has_foreign_code(kernel: Any) -> bool:
     """Whether some part is not known to be one fixed covariance."""
     parts = (part for part in kernel.modules() if isinstance(part, _kernels.Kernel))
     return not all(any(behaves_as(part, base) for base in _FIXED) for part in parts)
@@ -156,7 +159,7 @@ def _may_be_random(part: nn.Module) -> bool:
 
 
 def _known_form(
-    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, frozen: bool
+    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, fixed: bool
 ) -> Covariance | None:
     """Scales and choices of columns are pushed down to the leaves. None for an opaque kernel."""
     if kernel.active_dims is not None:
@@ -172,13 +175,13 @@ def _known_form(
         return Features((FeatureBlock(dims, root),))
     if behaves_as(base, Transformed) and base.kernel is None:
         tiled = functools.partial(Tiles().of_rows, base.features)
-        features = RowByRow(tiled, type(base).__name__) if frozen else tiled
+        features = RowByRow(tiled, type(base).__name__) if fixed else tiled
         return Features((FeatureBlock(dims, scale.sqrt()[..., None, None], features),))
     if behaves_as(base, FormKernel):
         return base._form(dims, scale)  # type: ignore[no-any-return]
     if behaves_as(base, Categorical):
         return Levels(base.correlation, scale, dims)
-    read = functools.partial(_recognise, columns=columns, dims=dims, frozen=frozen, is_part=True)
+    read = functools.partial(_recognise, columns=columns, dims=dims, fixed=fixed, is_part=True)
     if behaves_as(base, _kernels.AdditiveKernel):
         terms: list[Any] = [read(term, scale=scale) for term in base.kernels]
         if all(term.explicit for term in terms):
@@ -292,11 +295,4 @@ def _check_columns(kernel: Any, columns: int | None) -> int | None:
                 f"kernel has ard_num_dims={layer.ard_num_dims} but it gets {columns} columns. "
                 "Give it one lengthscale a column, or choose columns with active_dims."
             )
-    multitask = behaves_as(layer, _kernels.MultitaskKernel)
-    if multitask and (ignored := layer.data_covar_module.active_dims) is not None:
-        warn(
-            f"GPyTorch ignores active_dims={ignored.tolist()} on the kernel inside a "
-            "MultitaskKernel, so every column is used. Put active_dims on the MultitaskKernel "
-            "itself."
-        )
     return columns

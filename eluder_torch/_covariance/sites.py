@@ -12,7 +12,7 @@ from .._numerics.distance import ROUNDOFF
 from .._util.checks import broadcast_batches
 from .._util.modes import values_of
 from .envelope import Envelope, column_mask, unbounded_along
-from .forms import Covariance, described, select_columns
+from .forms import Covariance, Scale, described, select_columns
 from .profiles import Profile
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in km
@@ -35,6 +35,9 @@ class Spherical(Covariance):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return tuple(self.outputscale.shape)
+
+    def scales(self) -> list[Scale]:
+        return [Scale(self.dims, (EARTH_RADIUS * _DEGREE / self.lengthscale)[None])]
 
     def _places(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Latitude, its cosine, and longitude within ±180°, each accurate to its last digits."""

@@ -10,6 +10,7 @@ from .._design.bounds.weighted import Observing
 from .._design.criteria.base import Pool
 from .._domain.limits import Limits
 from .._numerics.distance import ROUNDOFF
+from .._posterior.make_factor import uses_feature_form
 from .._util.clock import Clock
 from .._util.memory import chunks
 from .searches.findings import Uppers
@@ -20,6 +21,8 @@ _ROUNDS = 4
 _POWER = 4.0  # of the slopes by which weights are multiplied; halved when a step overshoots
 _TOLERANCE = 0.01
 _SUPPORT, _LEAST_SUPPORT = 1.5, 2048  # candidates that carry weight: for each unit, and in all
+_FEWEST = 16  # below which a round is not worth its time
+_OVERHEAD = 1.5  # of a round, over its products alone
 
 
 def quick_uppers(pool: Pool, known: int, clock: Clock) -> Uppers:
@@ -28,7 +31,7 @@ def quick_uppers(pool: Pool, known: int, clock: Clock) -> Uppers:
     if known == counted:
         return {"feature count": counted}
     # The bound is about twice as long as a walk that ran to its end.
-    size = counted if clock.timed_out else min(counted, 2 * max(known, 1))
+    size = min(counted, (4 if clock.timed_out else 2) * max(known, 1))
     return {"relaxation": _tangent_upper(pool, size, clock), "feature count": counted}
 
 
@@ -51,10 +54,10 @@ def _tangent_upper(pool: Pool, size: float, clock: Clock) -> int | float:
     opening, rho = Opening(pool.prior.min().item() / unit, 0.0), max(_FIRST_RHO, least_rho)
     weights, power, best = torch.full_like(pool.prior, size / len(pool)), _POWER, math.inf
     for _ in range(_ROUNDS):
-        if clock.expired():
+        if not (room := _room(pool, max(_LEAST_SUPPORT, int(_SUPPORT * size)), clock)):
             break
         pool = pool.with_noise(rho * unit)
-        support, carried = _thinned(weights, max(_LEAST_SUPPORT, int(_SUPPORT * size)))
+        support, carried = _thinned(weights, room)
         at, parts = Observing(pool.subset(support), carried), []
         for part in chunks(len(pool), pool.rows.shape[1], least=1024, device=support.device):
             if clock.expired():
@@ -73,6 +76,18 @@ def _tangent_upper(pool: Pool, size: float, clock: Clock) -> int | float:
         wanted = weights * (sensitivity / sensitivity.max()) ** power
         weights = _feasible(wanted.clamp_min(1e-200), size, Limits())
     return best
+
+
+def _room(pool: Pool, wanted: int, clock: Clock) -> int:
+    """How many candidates may carry weight, so that a round ends within the time limit."""
+    (count, dims), room = pool.rows.shape, min(wanted, len(pool))
+    while room >= min(_FEWEST, len(pool)):
+        side = dims if uses_feature_form(pool.criterion.covariance, pool.rows, room) else room
+        cost = _OVERHEAD * side * (count + 2 * room) * (2 * dims + side)
+        if clock.affordable(cost, pool.rows.device) == 1:
+            return room
+        room, clock.timed_out = int(0.7 * room), True
+    return 0
 
 
 def _next_aim(

@@ -14,7 +14,6 @@ from .._covariance.recognise import Kernel, require_kernel
 from .._covariance.shadow import draw_late_weights, make_shadow
 from .._util.memory import is_limited
 from .._util.modes import needs_graph, under_transform
-from .._util.tiles import trial
 
 Work = Callable[[Tensor, Tensor, Kernel | None], Tensor]
 
@@ -43,11 +42,9 @@ def without_keeping(work: Work, x: Tensor, given: Tensor, kernel: Kernel | None)
     tensors = x, given, *learned.values()
     repeatable = needs_graph(*tensors)
     if repeatable and kernel is not None:
-        # A repeat would miss tensors that only a user's function holds, and draw other numbers.
+        # A repeat would miss tensors that only a user's function holds.
         few = x[..., :2, :], given[..., :2, :], *learned.values()
-        with trial() as seen:
-            hidden = with_values(*(tensor.detach() for tensor in few)).requires_grad
-        repeatable = not (hidden or seen.drew)
+        repeatable = not with_values(*(tensor.detach() for tensor in few)).requires_grad
     return _Repeated.apply(with_values, *tensors) if repeatable else work(x, given, kernel)  # type: ignore[no-untyped-call]
 
 

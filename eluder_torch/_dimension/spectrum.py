@@ -81,9 +81,13 @@ class Spectrum:
         inside = (self.coordinates.square() * self.inverse_shifted(rho)).sum(-1)
         return (1 + rho) * (self.residual / rho + inside)
 
-    def gram_error(self, rho: Tensor, objective: Tensor) -> Tensor:
-        """Estimate the relative error in the width from rounding in a Gram matrix's spectrum."""
-        shift = 8 * ROUNDOFF * self.values[..., None, -1:]
+    def gram_error(self, rho: Tensor, objective: Tensor, lost: float) -> Tensor:
+        """Estimate the relative error in the width from rounding in a Gram matrix's spectrum.
+
+        Each entry has a relative error of `lost` besides.
+        """
+        shift = 8 * ROUNDOFF * self.values[..., -1:] + lost * self.values.mean(-1, keepdim=True)
+        shift = shift[..., None]
         squares = self.coordinates.square()
         weights = squares * self.values[..., None, :] * self.inverse_shifted(rho).square()
         # First order in the shift while ρ is large; as ρ falls it levels off at the square root.

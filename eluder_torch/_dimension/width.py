@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_covariance, require_one_output
+from .._covariance.resolution import require_resolved
+from .._posterior.precision import OTHER_LOSSES
 from .._util.checks import (
     TensorLike,
     as_number,
@@ -18,7 +20,6 @@ from .._util.checks import (
     result_dtype,
 )
 from .._util.devices import hands_back
-from .._util.errors import PrecisionWarning, warn
 from .._util.memory import allowed_entries, is_limited, limited, require_memory
 from .._util.modes import eager, needs_graph
 from .geometry import FeatureGeometry, Geometry, GramGeometry, geometry_of
@@ -45,8 +46,9 @@ def width(
     """Return how far two functions of an RKHS ball can differ at `x`, if they agree on `given`.
 
     That is sup{g(x) : ‖g‖ ≤ 2·radius, Σ g(xᵢ)² ≤ ε²}. It is exact up to rounding, which a Gram
-    matrix can magnify when ε is tiny; a `PrecisionWarning` says when that passes 0.1%. First and
-    second derivatives in the points and the kernel's parameters are exact where it is smooth.
+    matrix can magnify when ε is tiny; it is refused if that may pass 0.1%. First and second
+    derivatives in the points and the kernel's parameters are exact where it is smooth. The
+    kernel's networks run in eval mode.
 
     Args:
         x: Query points, shape (..., m, d). Each is taken on its own.
@@ -55,8 +57,8 @@ def width(
         epsilon: How closely the two functions agree on the history, in Euclidean norm.
         radius: The bound on the functions' RKHS norm.
         memory_limit: Bytes that the call may allocate. The backward pass then repeats the work,
-            with no limit. The graph is kept instead, beyond the limit, if the kernel is random or
-            has a gradient in tensors that are not its own.
+            with no limit. The graph is kept instead, beyond the limit, if the kernel has a
+            gradient in tensors that are not its own.
 
     Returns:
         Shape (..., m).
@@ -68,7 +70,7 @@ def width(
     points, scale = _as_queries(x), as_number(epsilon, "epsilon")
 
     def squared_ratios(points: Tensor, history: Tensor, kernel: Kernel | None) -> Tensor:
-        geometries = _geometries(points, kernel, history, scale, radius)
+        geometries = _geometries(points, kernel, history, given, scale, radius)
         return torch.cat([_squared_ratio(geometry) for geometry in geometries], -1)
 
     with limited(memory_limit):
@@ -112,7 +114,7 @@ def is_independent(
     with torch.no_grad(), limited(memory_limit):
         points = _as_queries(x)
         history = as_points_like(given, "given", points, "x")
-        geometries = _geometries(points, kernel, history, epsilon, radius)
+        geometries = _geometries(points, kernel, history, given, epsilon, radius)
         return torch.cat([decide(geometry).independent for geometry in geometries], -1)
 
 
@@ -132,12 +134,19 @@ def _as_queries(x: TensorLike) -> Tensor:
 
 
 def _geometries(
-    points: Tensor, kernel: Kernel | None, history: Tensor, epsilon: float, radius: float
+    points: Tensor,
+    kernel: Kernel | None,
+    history: Tensor,
+    given: TensorLike | None,
+    epsilon: float,
+    radius: float,
 ) -> Iterator[Geometry]:
-    """One for each chunk of the queries."""
+    """One for each chunk of the queries. `history` is `given` in float64."""
     unit = width_unit(epsilon, radius)
     covariance = as_covariance(kernel, points if points.is_floating_point() else history)
     require_one_output(covariance)
+    require_resolved(covariance, points, "x", [history])
+    require_resolved(covariance, given, "given", [points])
     batch = math.prod(
         broadcast_batches(
             x=points.shape[:-2], given=history.shape[:-2], kernel=covariance.batch_shape
@@ -170,14 +179,14 @@ def _squared_ratio(geometry: Geometry) -> Tensor:
         spectrum = geometry.spectrum()
         rho = spectrum.best_rho()
         value = spectrum.objective(rho)
-    rounds = isinstance(geometry, GramGeometry) and value.numel()
-    if rounds and (share := spectrum.gram_error(rho, value).max().item()) > 1e-3:
-        warn(
-            "epsilon is too small for float64 beside radius and the kernel's largest variance: "
-            f"widths may be off by {min(share, 1):.1%} or so. Raise epsilon, rescale the points, "
-            "or use explicit features.",
-            PrecisionWarning,
-        )
+    if isinstance(geometry, GramGeometry) and value.numel():
+        share = spectrum.gram_error(rho, value, geometry.lost).max().item()
+        if share > 1e-3:
+            raise ValueError(
+                "epsilon is too small for float64 beside radius and the kernel's largest variance: "
+                f"widths could be off by {min(share, 1):.1%} or so. Raise epsilon, rescale the "
+                f"points, or use explicit features. {OTHER_LOSSES}"
+            )
     if not needs_graph(*(t for t in vars(geometry).values() if isinstance(t, Tensor))):
         return value
     if isinstance(geometry, FeatureGeometry):

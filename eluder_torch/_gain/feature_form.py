@@ -31,7 +31,7 @@ def require_feature_memory(rows: Tensor, batch: tuple[int, ...], seen: int) -> N
     )
 
 
-def _check(rows: Tensor, given: Tensor) -> None:
+def _check(rows: Tensor, given: Tensor, strict: bool) -> None:
     batch = broadcast_batches(x=rows.shape[:-2], given=given.shape[:-2])
     require_feature_memory(rows, batch, given.shape[-2])
     trace = traces_of(rows)[1] + traces_of(given)[1]
@@ -39,7 +39,8 @@ def _check(rows: Tensor, given: Tensor) -> None:
         raise ValueError(
             f"‖x‖²/noise reaches {trace:.3g}, which overflows float64. Rescale x or raise noise."
         )
-    check_precision(feature_error(trace))
+    count = rows.shape[-2] + given.shape[-2]
+    check_precision(feature_error(trace), points=count if strict else None)
 
 
 def _conditioned(rows: Tensor, given: Tensor) -> Tensor:
@@ -72,8 +73,8 @@ def qr_gain(rows: Tensor) -> Tensor:
     return log_pivots(ridge_root(tall).mT, tall.square().sum(-2)).sum(-1)
 
 
-def feature_gain(rows: Tensor, given: Tensor, method: Method) -> Tensor:
-    _check(rows, given)
+def feature_gain(rows: Tensor, given: Tensor, method: Method, *, strict: bool = False) -> Tensor:
+    _check(rows, given, strict)
     rows = _conditioned(rows, given)
     tall, (least, trace) = _tall(rows), traces_of(rows)
     scaling = Scaling(1.0, False, least / tall.shape[-1], trace)
@@ -89,8 +90,8 @@ def feature_gain(rows: Tensor, given: Tensor, method: Method) -> Tensor:
     return logdet1p(tall.mT @ tall, method)
 
 
-def feature_increments(rows: Tensor, given: Tensor) -> Tensor:
-    _check(rows, given)
+def feature_increments(rows: Tensor, given: Tensor, *, strict: bool = False) -> Tensor:
+    _check(rows, given, strict)
     return qr_increments(_conditioned(rows, given))
 
 

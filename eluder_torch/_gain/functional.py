@@ -9,11 +9,11 @@ from .._util.checks import TensorLike, require_choice
 from .._util.devices import hands_back
 from .._util.memory import require_memory
 from .._util.modes import needs_graph, values_of
+from .compilable import compilable
 from .feature_form import feature_gain, feature_increments
 from .fused import fused_gain, small_gain
 from .kernel_form import kernel_gain
 from .logdet import METHODS, Method
-from .operator import compilable
 from .padding import check_padded_request, unpacked
 from .request import GainRequest, check_request
 
@@ -33,8 +33,8 @@ def information_gain(
     """Return log det(I + K/noise) in nats: twice the mutual information of a Gaussian process.
 
     K is the kernel's covariance of `x`, after conditioning on `given`. The value is exact up to
-    float64 rounding; a `PrecisionWarning` says when that is visible. It is differentiable in the
-    points, the kernel's parameters and the noise. Batch dimensions broadcast.
+    float64 rounding, and is refused if that may exceed 0.001 nats a point. It is differentiable in
+    the points, the kernel's parameters and the noise. Batch dimensions broadcast.
 
     Args:
         x: Points, shape (..., n, d). A vector is n points on a line.
@@ -116,7 +116,7 @@ def gain_of(request: GainRequest, method: Method = "auto") -> Tensor:
     if request.x.shape[-2] == 0 or 0 in batch:
         return _no_increments(request, batch).sum(-1)
     if request.covariance.explicit:
-        return feature_gain(*_whitened_rows(request), method).expand(batch)
+        return feature_gain(*_whitened_rows(request), method, strict=request.strict).expand(batch)
     _require_gram_memory(request, batch)
     fused = fused_gain(request, batch) if method == "auto" else None
     return kernel_gain(request, method).expand(batch) if fused is None else fused
@@ -128,7 +128,7 @@ def increments_of_points(request: GainRequest) -> Tensor:
     if count == 0 or 0 in batch:
         return _no_increments(request, batch)
     if request.covariance.explicit:
-        increments = feature_increments(*_whitened_rows(request))
+        increments = feature_increments(*_whitened_rows(request), strict=request.strict)
     else:
         _require_gram_memory(request, batch)
         increments = kernel_gain(request, None).unflatten(-1, (count, -1)).sum(-1)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._covariance.forms import Stationary, select_columns
 from .._covariance.profiles import Profile
 from .._covariance.recognise import plain_parameters
+from .._covariance.resolution import FAR
 from .._numerics.blocks import factorise, inverse, row_blocks, take_rows
 from .._numerics.distance import distance_gradients, product_error, squared_distance
 from .._numerics.linalg import diagonal
@@ -210,5 +211,7 @@ def small_gain(x: Any, kernel: Any, noise: Any) -> Tensor | None:
     nugget = nugget if outputscale is None else nugget / outputscale
     if x.dtype is torch.float64:
         return _apply(profile, x, length, nugget, 0)
+    if not torch.linalg.vector_norm(x.detach(), math.inf).item() <= FAR * extremes(length)[0]:
+        return None
     gain = _apply(profile, x.double(), length, nugget, 0)
     return None if gain is None else gain.float()

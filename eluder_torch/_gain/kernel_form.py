@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._numerics.distance import ROUNDOFF
 from .._numerics.linalg import diagonal, identity, plus_identity, require_psd, solve_lower
-from .._posterior.precision import check_precision, gram_error
+from .._posterior.precision import VISIBLE, check_precision, gram_error
 from .._util.modes import values_of
 from .feature_form import feature_gain, feature_increments
 from .logdet import Method, increments_of, logdet1p
@@ -28,7 +28,7 @@ def kernel_gain(request: GainRequest, method: Method | None) -> Tensor:
         joint = _joint(prior, cross, own)
         if not covariance.known_psd:
             require_psd(joint)
-        if not _resolved(joint, covariance.lost):
+        if not _resolved(joint, request):
             rows = _resolvable_features(joint)
             seen, new = rows.split([prior.shape[-1], own.shape[-1]], -2)
             return feature_gain(new, seen, method) if method else feature_increments(new, seen)
@@ -66,7 +66,8 @@ def _surely_resolved(request: GainRequest, own: Tensor, prior: Tensor) -> bool:
             "Raise noise or rescale the kernel."
         )
     # A kernel that passed the PSD check can still be slightly indefinite.
-    return not request.covariance.lost and trace < (1e9 if request.covariance.known_psd else 1e5)
+    most = 1e9 if request.covariance.known_psd else 1e5
+    return trace < most and trace * request.covariance.lost < VISIBLE
 
 
 def _joint(prior: Tensor, cross: Tensor, own: Tensor) -> Tensor:
@@ -75,13 +76,15 @@ def _joint(prior: Tensor, cross: Tensor, own: Tensor) -> Tensor:
     return torch.cat([top, torch.cat([cross.mT, own.expand(*batch, -1, -1)], -1)], -2)
 
 
-def _resolved(joint: Tensor, lost: float) -> bool:
-    """Whether the pivots stand clear of rounding. Warns when the error may be visible."""
-    matrix = plus_identity(values_of(joint))
+def _resolved(joint: Tensor, request: GainRequest) -> bool:
+    """Whether the pivots stand clear of rounding. Checks the error of the gain too."""
+    matrix, lost = plus_identity(values_of(joint)), request.covariance.lost
     lower, failed = torch.linalg.cholesky_ex(matrix)
     cancellation = diagonal(matrix) / diagonal(lower).square()
-    clear = not failed.any() and gram_error(cancellation[..., None], lost) * matrix.shape[-1] <= 1
-    check_precision(gram_error(cancellation, lost) if clear else math.inf)
+    size = matrix.shape[-1]
+    clear = not failed.any() and gram_error(cancellation[..., None], lost) * size <= 1
+    error = gram_error(cancellation, lost) if clear else math.inf
+    check_precision(error, points=size if request.strict else None)
     return clear
 
 

@@ -14,11 +14,10 @@ ones. Its derivatives and its vmap are the same operator again, with one more st
 
 import functools
 import importlib
-import inspect
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, ParamSpec
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +27,6 @@ from .._covariance.shadow import gpytorch
 from .._util.checks import result_dtype
 from .._util.devices import float64_device, handed_back
 from .._util.modes import needs_graph, under_transform
-
-P = ParamSpec("P")
 
 NAME = "eluder_torch::gain"
 TRANSFORMS = {"exp": torch.exp, "sigmoid": torch.sigmoid, "softplus": nn.functional.softplus}
@@ -48,23 +45,6 @@ _EAGER_KEYS = [
 ]
 _FUNCTIONS = ("eluder_torch._gain.", "eluder_torch._neural.objectives")
 _CLASSES = ("eluder_torch.", "gpytorch.", "torch.nn.")
-
-
-def compilable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Under torch.compile, call this function of points and a `kernel` through the operator."""
-    path = f"{function.__module__}:{function.__name__}"
-    parameters = inspect.signature(function).parameters.values()
-    positional = tuple(each.name for each in parameters if each.kind != each.KEYWORD_ONLY)
-
-    @functools.wraps(function)
-    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        if not torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        from . import tracing  # which loads the compiler, and that takes seconds
-
-        return tracing.call(function, path, positional, args, kwargs)
-
-    return wrapper
 
 
 def _imported(path: str, allowed: tuple[str, ...]) -> Any:
@@ -191,13 +171,30 @@ def _mapped(_: Any, dims: Any, text: str, tensors: list[Tensor]) -> tuple[list[T
     return results, [0] * len(results)
 
 
-def _scaled(slope: Tensor, upstream: Tensor, primal: Tensor) -> Tensor:
+def _scaled(slope: Tensor, upstream: Tensor) -> Tensor:
     """slope·upstream, on the device and in the dtype of the tensor whose gradient it is."""
-    upstream = upstream.to(slope.device)
-    # The compiler refuses a double backward only if the first one reads an input. Otherwise it
-    # would give zero, with no error.
-    never = upstream.isnan() & upstream.isinf()
-    return primal.where(never, (slope * upstream).to(slope.dtype))
+    return (slope * upstream.to(slope.device)).to(slope.dtype)
+
+
+def _first_order(upstream: Tensor) -> Tensor:
+    """Runs in a compiled backward pass, and refuses one that is meant to be differentiated again.
+
+    The compiler refuses that only where its backward graph happens to read an input. Elsewhere it
+    leaves the second-order term out, with no error.
+    """
+    node = torch._C._current_autograd_node()
+    if node is not None and node.name() == "CompiledFunctionBackward":
+        node.register_hook(_refuse_graph)  # only a hook sees the grad mode of `create_graph`
+    return upstream.clone()
+
+
+def _refuse_graph(*_: Any) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "torch.compile has no double backward, so a compiled gain cannot be differentiated "
+            "with create_graph=True. Wrap the layer in torch.compiler.disable, or use torch.func "
+            "inside the compiled function."
+        )
 
 
 class _Differentiable(torch.autograd.Function):
@@ -223,9 +220,10 @@ class _Differentiable(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, ctx.count
         places = [i for i in range(count) if ctx.needs_input_grad[i + 1]]
+        if not (torch.is_grad_enabled() or under_transform()):
+            upstream = torch.ops.eluder_torch.first_order(upstream[0]), *upstream[1:]
         if ctx.known == places and not torch.is_grad_enabled():
-            pairs = zip(places, saved[count:], strict=True)
-            slopes = [_scaled(slope, upstream[0], saved[i]) for i, slope in pairs]
+            slopes = [_scaled(slope, upstream[0]) for slope in saved[count:]]
         else:
             text = _with_step(ctx.plan, "vjp", count, places)
             upstream = upstream if ctx.known is None else upstream[:1]
@@ -263,10 +261,8 @@ def planned(plan: dict[str, Any], tensors: Sequence[Tensor]) -> Tensor:
     if training and not exporting and _empty_value(plan, tensors).ndim == 0:
         # The backward pass would repeat the forward one. For one number it need only scale this.
         text = _with_step(plan, "value_and_grad", len(tensors), places)
-    # The backward pass keeps the points, which a later layer may overwrite. An input of the traced
-    # graph, whose history is an Error node, is kept itself so that `_scaled` reads it.
-    x = tensors[0]
-    x = x if x.is_leaf or type(x.grad_fn).__name__ == "Error" else x.clone()
+    # The backward pass keeps the points, which a later layer may overwrite.
+    x = tensors[0] if tensors[0].is_leaf else tensors[0].clone()
     return _Differentiable.apply(text, x, *tensors[1:])[0]  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -277,5 +273,10 @@ torch.library.impl(NAME, "default", _run)
 torch.library.register_fake(NAME, _fake)
 torch.library.register_vmap(NAME, _mapped)
 torch.library.impl(NAME, "Autograd", _with_autograd)
+torch.library.define("eluder_torch::first_order", "(Tensor upstream) -> Tensor", tags=_tags)
+torch.library.impl("eluder_torch::first_order", "default", _first_order)
+torch.library.register_fake(
+    "eluder_torch::first_order", lambda upstream: torch.empty_like(upstream)
+)
 # Checks and warnings are effects: they stand even if the value is never used.
 torch.fx.node.has_side_effect(torch.ops.eluder_torch.gain.default)

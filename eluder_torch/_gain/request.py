@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._covariance.forms import Covariance
 from .._covariance.recognise import Kernel, as_covariance
+from .._covariance.resolution import require_resolved
 from .._util.checks import (
     TensorLike,
     as_given_noise,
@@ -27,6 +28,7 @@ class GainRequest:
     noise: Tensor
     given: Tensor
     given_noise: Tensor
+    strict: bool = False  # whether to refuse a value that rounding decides, or to estimate it
 
     def batch_shape(self) -> tuple[int, ...]:
         return broadcast_batches(
@@ -44,8 +46,12 @@ def check_request(
     noise: TensorLike,
     given: TensorLike | None,
     given_noise: TensorLike | None,
+    *,
+    has_targets: bool = False,
 ) -> tuple[GainRequest, torch.dtype]:
     """Return the request, and the dtype that its result should have."""
+    if given is None and given_noise is not None:
+        raise ValueError("given_noise is the noise of given, which is None. Pass both, or neither.")
     points = as_points(x, "x")
     dtype = result_dtype(points)
     if points.shape == (0, 1):  # an empty list says nothing about the number of columns
@@ -53,6 +59,9 @@ def check_request(
         points = points.expand(0, columns)
     variances = as_noise(noise, "noise", points)
     seen = as_points_like(given, "given", points, "x")
-    covariance = as_covariance(kernel, points)
+    covariance = as_covariance(kernel, points, once=not (has_targets or seen.shape[-2]))
+    require_resolved(covariance, points, "x", [seen])
+    require_resolved(covariance, given, "given", [points])
     seen_variances = as_given_noise(given_noise, seen, variances)
-    return GainRequest(covariance, points.double(), variances, seen, seen_variances), dtype
+    request = GainRequest(covariance, points.double(), variances, seen, seen_variances, strict=True)
+    return request, dtype

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from .._covariance.forms import Covariance
 from .._covariance.recognise import Kernel
+from .._covariance.resolution import require_resolved
 from .._util.checks import TensorLike, as_noise, as_points_like, broadcast_batches
 from .._util.devices import hands_back
+from .compilable import compilable
 from .functional import gain_of
-from .operator import compilable
 from .request import check_request
 
 
@@ -26,6 +27,7 @@ def as_targets(
     points = as_points_like(targets, "targets", like, "the design", batched=batched)
     if points.shape[-2] == 0:
         raise ValueError("targets is empty. Pass the points whose values matter, one a row.")
+    require_resolved(covariance, targets, "targets", [like])
     if target_noise is not None:
         return points, as_noise(target_noise, "target_noise", points, batched=batched)
     total = covariance.diagonal(points).sum(-1, keepdim=True)
@@ -71,7 +73,7 @@ def target_gain(
         >>> bool(et.target_gain(near, **options) > et.target_gain(far, **options))
         True
     """
-    request, dtype = check_request(x, kernel, noise, given, given_noise)
+    request, dtype = check_request(x, kernel, noise, given, given_noise, has_targets=True)
     aims, aim_noise = as_targets(targets, target_noise, request.covariance, request.x)
     batch = broadcast_batches(
         given=request.given.shape[:-2],

@@ -13,7 +13,7 @@ from .._util.checks import TensorLike, broadcast_batches
 from .._util.devices import hands_back
 from .._util.memory import require_memory
 from .._util.modes import values_of
-from .operator import compilable
+from .compilable import compilable
 from .request import GainRequest, check_request
 from .targets import as_targets
 
@@ -28,7 +28,7 @@ def variance_gain(
     given: TensorLike | None,
     given_noise: TensorLike | None,
 ) -> Tensor:
-    request, dtype = check_request(x, kernel, noise, given, given_noise)
+    request, dtype = check_request(x, kernel, noise, given, given_noise, has_targets=True)
     aims, _ = as_targets(targets, None, request.covariance, request.x)
     return variance_increments(request, aims, each=False).to(dtype)
 
@@ -86,7 +86,7 @@ def _on_gram(
     removed = torch.nn.functional.pad(explained.square().sum(-1).cumsum(-1), (1, 0))
     prior = covariance.diagonal(targets).sum(-1, keepdim=True)
     variances = prior - removed[..., [covariance.outputs * size for size in sizes]]
-    floor = (gram.shape[-1] + 16) * ROUNDOFF * prior
+    floor = ((gram.shape[-1] + 16) * ROUNDOFF + covariance.lost) * prior
     # The relative error of a variance is the error of its logarithm.
     error = values_of(floor / variances.maximum(floor)).nan_to_num().max().item()
     if error >= 1:
@@ -94,5 +94,5 @@ def _on_gram(
             "noise is too small for float64: the variance that is left at the targets is lost in "
             "the rounding of the kernel's own. Raise noise."
         )
-    check_precision(error)
+    check_precision(error, points=points.shape[-2] + targets.shape[-2] if request.strict else None)
     return variances

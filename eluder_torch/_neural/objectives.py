@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from .._covariance.recognise import Kernel, require_kernel
 from .._dimension.width import width_unit
+from .._gain.compilable import compilable
 from .._gain.feature_form import qr_gain, qr_increments, require_feature_memory, traces_of
 from .._gain.functional import gain_increments, information_gain
 from .._gain.fused_features import Scaling, gram_gain, safe_trace
-from .._gain.operator import compilable
 from .._gain.padding import as_mask
 from .._posterior.precision import RESOLVED_TRACE
 from .._util.checks import (

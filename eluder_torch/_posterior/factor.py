@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._covariance.forms import Covariance
 from .._numerics.distance import ROUNDOFF
-from .precision import check_precision
+from .precision import TOLERATED, check_precision
 
 F = TypeVar("F", bound="Factor")
 Index = Tensor | slice  # a slice is the cheaper way to name one candidate
@@ -41,13 +41,15 @@ class Factor(ABC):
     def add_checked(self, x: Tensor, noise: Tensor) -> Tensor:
         """`add`, for increments that are reported. Searches check only their final result."""
         increments = self.add(x, noise)
-        self.check_precision(noise)
+        self.check_precision(noise, strict=True)
         return increments
 
-    def check_precision(self, noise: Tensor) -> None:
-        """Warn, once, if rounding shows in the gain after points with this noise."""
-        if noise.numel() and not self._warned:
-            self._warned = check_precision(self._gain_error(), noise)
+    def check_precision(self, noise: Tensor, *, strict: bool = False) -> None:
+        """Warn, once, if rounding shows in the gain. If `strict`, refuse more than a little."""
+        if noise.numel() and (strict or not self._warned):
+            error, points = self._gain_error(), self.size if strict else None
+            if not self._warned or error > TOLERATED * self.size:
+                self._warned = check_precision(error, noise, points=points)
 
     def add_from_pool(self, indices: Index, noise: Tensor) -> Tensor:
         """The same for candidates, whose covariances with the history are already known."""

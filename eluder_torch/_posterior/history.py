@@ -1,12 +1,14 @@
 """Observed points, and a factor of them that stays true to a kernel which may change."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from .._covariance.forms import Covariance
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .factor import Factor
-from .kernel_watch import has_changed, snapshot
+from .kernel_watch import ValueWatch, has_changed, snapshot
 from .make_factor import make_factor
 
 Block = tuple[Tensor, Tensor]  # points (n, d) and their noise (n,), which entered together
@@ -15,10 +17,17 @@ Block = tuple[Tensor, Tensor]  # points (n, d) and their noise (n,), which enter
 class History:
     """The factor is pinned to `pool`, which may be empty, and is built when it is asked for."""
 
+    strict = False  # whether to refuse points whose gain rounding would decide
+    _watch: ValueWatch | None = None
+
     def __init__(self, kernel: Kernel | None, pool: Tensor) -> None:
         self.kernel, self.pool, self._kernel_then = kernel, pool, snapshot(kernel)
         self._covariance: Covariance | None = None
         self._restart([])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds its own factor, which is large and has room that was never written."""
+        return {**vars(self), "_factor": None, "_covariance": None, "_watch": None}
 
     def _restart(self, blocks: list[Block]) -> None:
         self.blocks, self._gain = blocks, 0.0
@@ -31,20 +40,25 @@ class History:
 
     def factor(self) -> Factor:
         """Rebuilt if the kernel has changed since it was made."""
-        if has_changed(self.kernel, self._kernel_then):
+        if has_changed(self.kernel, self._kernel_then) or (
+            self._watch and self._watch.has_changed()
+        ):
             self.compact()
-            self._covariance = None
+            self._covariance = self._watch = None
         if self._factor is None:
             if self._covariance is None:
                 like = self.pool.new_zeros(1, self.pool.shape[1])
-                self._covariance = self._prepared(as_scalar_covariance(self.kernel, like))
+                covariance = as_scalar_covariance(self.kernel, like)
+                self._watch = ValueWatch(self.kernel, covariance, self.pool)
+                self._covariance = self._prepared(covariance)
                 self._kernel_then = snapshot(self.kernel)
             batch, capacity = self._covariance.batch_shape, self._capacity()
             factor = make_factor(self._covariance, self.pool, batch=batch, capacity=capacity)
             self._gain = sum((self.extend(factor, *block) for block in self.blocks), 0.0)
-            self._factor = factor
             if self.blocks:
-                factor.check_precision(torch.cat([noise for _, noise in self.blocks]))
+                points, noise = map(torch.cat, zip(*self.blocks, strict=True))
+                self._check(factor, points, noise)
+            self._factor = factor
         return self._factor
 
     @property
@@ -80,6 +94,12 @@ class History:
         return 0
 
     def _remember(self, factor: Factor, block: Block, gain: float) -> None:
+        self._factor = None  # it has these points already, so it must go if they are refused
+        self._check(factor, *block)
         self.blocks.append(block)
-        self._gain += gain
-        factor.check_precision(block[1])
+        self._factor, self._gain = factor, self._gain + gain
+
+    def _check(self, factor: Factor, points: Tensor, noise: Tensor) -> None:
+        factor.check_precision(noise, strict=self.strict)
+        if self._watch:
+            self._watch.include(points)

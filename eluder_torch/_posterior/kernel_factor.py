@@ -22,6 +22,8 @@ from .._util.memory import chunks, empty, joined, require_memory
 from .factor import Factor, Index
 from .precision import VISIBLE, gram_error
 
+_LARGE_BLOCK = 1024  # points, beyond which adding them takes much more room than keeping them
+
 
 class KernelFactor(Factor):
     """The n×n form: L with L·Lᵀ = K + noise, and L⁻¹·K(history, pool)."""
@@ -94,6 +96,9 @@ class KernelFactor(Factor):
         old, new = self.size, self.size + len(x)
         if new > len(self._points):
             self._reserve(max(new, old + old // 2, 16))
+        if len(x) > _LARGE_BLOCK:
+            entries = math.prod(self.batch) * len(x) * (4 * len(x) + 2 * old)
+            require_memory(entries, x.device, f"Adding {len(x):,} points at once", "Add fewer.")
         floor = _least_noise(new) * prior
         raised, noise = (noise < floor).any(), torch.maximum(noise, floor)
 

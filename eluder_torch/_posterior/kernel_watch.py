@@ -3,7 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from .._covariance.hidden import hidden_networks
+from .._covariance.forms import Covariance
+from .._covariance.probe import spread_rows
+from .._covariance.recognise import has_foreign_code
+
+_SAMPLE = 8
 
 
 def _tensors(kernel: nn.Module | None) -> list[Tensor]:
@@ -14,8 +18,6 @@ def _tensors(kernel: nn.Module | None) -> list[Tensor]:
     found = [tensor for tensor in own if tensor is not None]
     for part in kernel._modules.values():
         found += _tensors(part)
-    for network in hidden_networks(kernel):
-        found += [*network.parameters(), *network.buffers()]
     return found
 
 
@@ -30,3 +32,26 @@ def has_changed(kernel: nn.Module | None, before: list[Tensor]) -> bool:
         return len(now) != len(before) or not all(map(torch.equal, now, before))
     except RuntimeError:  # it moved to another device
         return not all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(now, before, strict=True))
+
+
+class ValueWatch:
+    """A user's function can read weights that no module tree holds, so its values are compared."""
+
+    def __init__(self, kernel: nn.Module | None, covariance: Covariance, pool: Tensor) -> None:
+        self._covariance, self._needed = covariance, kernel is not None and has_foreign_code(kernel)
+        self._points = self._values = pool[:0]
+        self.include(pool)
+
+    def include(self, points: Tensor) -> None:
+        if self._needed and len(points):
+            both = torch.cat([self._points, points[spread_rows(len(points), _SAMPLE)]])
+            self._points = both[spread_rows(len(both), _SAMPLE)]
+            self._values = self._evaluate().clone()
+
+    def has_changed(self) -> bool:
+        return len(self._points) > 0 and not self._evaluate().allclose(self._values, 1e-12, 0)
+
+    @torch.no_grad()
+    def _evaluate(self) -> Tensor:
+        covariance = self._covariance
+        return (covariance.embed if covariance.explicit else covariance.matrix)(self._points)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._covariance.recognise import Kernel, require_kernel
+from .._covariance.recognise import Kernel, as_scalar_covariance, require_kernel
+from .._covariance.resolution import require_resolved
 from .._util.checks import (
     TensorLike,
     as_count,
@@ -19,6 +20,10 @@ from .._util.checks import (
 from .._util.memory import require_memory
 from .._util.modes import detached
 from .history import History
+
+
+class _StrictHistory(History):
+    strict = True  # a posterior's results are bare numbers
 
 
 class Posterior:
@@ -54,7 +59,9 @@ class Posterior:
         if candidates is not None:
             pool = as_points(candidates, "candidates", batched=False).detach()
             self._pool_dtype = result_dtype(pool)
-        self._history = History(kernel, pool.to(torch.float64, copy=True))
+            if pool.dtype != torch.float64:
+                require_resolved(as_scalar_covariance(kernel, pool), pool, "candidates")
+        self._history = _StrictHistory(kernel, pool.to(torch.float64, copy=True))
 
     def __len__(self) -> int:
         return sum(len(points) for points, _ in self._history.blocks)
@@ -207,8 +214,11 @@ class Posterior:
         # Without candidates it is the first point added, not a query, that fixes the columns.
         free = self._pool_dtype is None and not self._history.blocks
         if free and (pool.shape[1], pool.device) != (points.shape[1], points.device):
-            self._history = History(self._history.kernel, points[:0].to(torch.float64, copy=True))
+            self._history = _StrictHistory(self._history.kernel, points[:0].double().clone())
         checked = as_points_like(points, "x", self._history.pool, "the posterior")
+        if points.dtype != torch.float64:
+            covariance, blocks = self._history.factor().covariance, self._history.blocks
+            require_resolved(covariance, points, "x", (seen for seen, _ in blocks))
         return checked, result_dtype(points)
 
     def _noise_of(self, points: Tensor, noise: TensorLike | None) -> Tensor:

@@ -5,9 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 from tqdm import tqdm
 
 from .checks import as_number
+
+_SLIGHT = 1e9  # operations that are not worth a measurement of the speed
+_SIDE = 384  # of the matrices that measure it
 
 
 class Clock:
@@ -20,12 +24,26 @@ class Clock:
         self._deadline = time.monotonic() + seconds
         self._progress = progress
         self.timed_out = False
+        self._speeds: dict[torch.device, float] = {}
 
     def expired(self) -> bool:
         """Ask only when there is work left to do: a yes is recorded in `timed_out`."""
         over = time.monotonic() >= self._deadline
         self.timed_out |= over
         return over
+
+    def affordable(self, operations: float, device: torch.device) -> float:
+        """What share of this many float64 operations fits in the time left, from 0 to 1.
+
+        It is for matrix products that cannot be interrupted. Work that is cut down on this advice
+        must set `timed_out`.
+        """
+        left = max(self._deadline - time.monotonic(), 0.0)
+        if left in (0, math.inf) or operations < _SLIGHT:
+            return float(left > 0)
+        if device not in self._speeds:
+            self._speeds[device] = max(_speed(device) for _ in range(3))
+        return min(1.0, left * self._speeds[device] / operations)
 
     @contextmanager
     def share(self, fraction: float) -> Iterator[None]:
@@ -52,3 +70,11 @@ class Clock:
             delay=0.5 if automatic else 0,
         ) as bar:
             yield bar.update
+
+
+def _speed(device: torch.device) -> float:
+    """Operations a second. A GPU is judged too slow by so small a product, so it gets a larger."""
+    side = _SIDE if device.type == "cpu" else 4 * _SIDE
+    matrix, start = torch.ones(side, side, dtype=torch.float64, device=device), time.monotonic()
+    (matrix @ matrix)[0, 0].item()
+    return 2 * side**3 / max(time.monotonic() - start, 1e-9)

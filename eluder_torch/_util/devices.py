@@ -8,6 +8,8 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
+from .errors import raise_if_out_of_memory
+
 P = ParamSpec("P")
 
 
@@ -40,7 +42,11 @@ def hands_back(name: str) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
             like = args[place] if place < len(args) else kwargs.get(name)
-            return handed_back(function(*args, **kwargs), like)
+            try:
+                return handed_back(function(*args, **kwargs), like)
+            except (RuntimeError, MemoryError) as error:
+                raise_if_out_of_memory(error)
+                raise
 
         return wrapper
 

@@ -39,25 +39,28 @@ class EluderWarning(UserWarning):
         >>> import warnings
         >>> with warnings.catch_warnings():
         ...     warnings.simplefilter("ignore", et.EluderWarning)
-        ...     gain = et.information_gain([[1.0], [1.0]], noise=1e-30)
+        ...     gain = et.information_gain([[1.0], [1.0]], noise=1e-25)
     """
 
 
 class PrecisionWarning(EluderWarning):
-    """float64 cannot resolve the request. Values are estimates; bounds are loose but hold.
+    """Rounding in float64 shows in a result, by about as much as the message says.
+
+    Bounds are then loose but hold. A result that has no field for its error is refused once the
+    error is more than slight.
 
     Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(record=True) as caught:
         ...     warnings.simplefilter("always", et.PrecisionWarning)
-        ...     gain = et.information_gain([[1.0], [1.0]], noise=1e-30)
+        ...     gain = et.information_gain([[1.0], [1.0]], noise=1e-25)
         >>> caught[0].category.__name__
         'PrecisionWarning'
     """
 
 
 class MemoryLimitError(ValueError, MemoryError):
-    """A request would not fit in memory, and was refused before allocating.
+    """A request would not fit in memory, so it was refused, as a rule before allocating.
 
     It is both a `ValueError` and a `MemoryError`. Its message gives the size and a remedy.
 
@@ -68,6 +71,17 @@ class MemoryLimitError(ValueError, MemoryError):
         ...     print("too large")
         too large
     """
+
+
+def raise_if_out_of_memory(error: RuntimeError | MemoryError) -> None:
+    """For when the host's allocator fails although an estimate had passed the request."""
+    # torch has no class for this on the CPU. A GPU's error stays, since training loops catch it.
+    failed = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+    if failed and not isinstance(error, MemoryLimitError):
+        raise MemoryLimitError(
+            "The request needs more memory than this process may take. Pass fewer points, or a "
+            "memory_limit where the call has one."
+        ) from error
 
 
 def warn(message: str | EluderWarning, category: type[EluderWarning] = EluderWarning) -> None:

@@ -1,6 +1,7 @@
 """Refuse requests that cannot fit, and size the chunks of those that can."""
 
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -70,10 +71,15 @@ def available_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
+    free, process = psutil.virtual_memory().available, psutil.Process()
+    used = process.memory_info()
+    if sys.platform == "linux":  # `ulimit -v` and `ulimit -d`, which batch schedulers set
+        for kind, taken in (psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                free = min(free, limit - taken)
     for path in map(Path, _CONTAINER_LIMITS):
         try:
-            free = min(free, int(path.read_text()) - psutil.Process().memory_info().rss)
+            free = min(free, int(path.read_text()) - used.rss)
         except (OSError, ValueError):  # no such limit, or "max"
             continue
     return max(free, 0)

@@ -9,6 +9,8 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch._C import _functorch
 
+from .errors import raise_if_out_of_memory
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -31,11 +33,15 @@ def detached(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False), torch.no_grad():
+        try:
+            if torch.is_inference_mode_enabled():
+                with torch.inference_mode(False), torch.no_grad():
+                    return function(*args, **kwargs)
+            with torch.set_grad_enabled(False):
                 return function(*args, **kwargs)
-        with torch.set_grad_enabled(False):
-            return function(*args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            raise_if_out_of_memory(error)
+            raise
 
     return wrapper
 

@@ -7,8 +7,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,16 +21,14 @@ from .modes import needs_graph, queues_work, under_transform
 _SHARE = 1 / 3  # of the allowed entries, for all that one tile takes
 _ENOUGH = 2**21  # entries; on the CPU a larger tile is no faster
 _LEAST_SIDE = 4  # so that no tile has a lone row, which squeeze() would break
-_ONE_TRIAL = (
-    threading.RLock()
-)  # modes restore a global flag, which overlapping ones would leave set
+# Modes restore a global flag, which overlapping ones would leave set.
+_ONE_TRIAL = threading.RLock()
 
 
 class _Footprint(TorchDispatchMode):
     """`peak` is the most bytes that the results of torch's operations hold at once."""
 
     peak = _held = 0
-    drew = False  # whether it took random numbers
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -42,11 +39,7 @@ class _Footprint(TorchDispatchMode):
         with self:  # in inference mode composite operations come whole, and hide their temporaries
             if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        inputs = _dense((args, kwargs))
-        if torch.Tag.nondeterministic_seeded in func.tags:
-            result = self._undrawn(functools.partial(func, *args, **kwargs), inputs, kwargs)
-        else:
-            result = func(*args, **kwargs)
+        inputs, result = _dense((args, kwargs)), func(*args, **kwargs)
         outputs, known = _dense(result), {x.untyped_storage() for x in inputs}
         for storage in {x.untyped_storage() for x in outputs} - known:
             self._hold(storage.nbytes())
@@ -57,29 +50,8 @@ class _Footprint(TorchDispatchMode):
         self.peak = max(self.peak, self._held + cast)
         return result
 
-    def _undrawn(self, call: Callable[[], Any], inputs: list[Tensor], options: Any) -> Any:
-        """Put back one operation's draws. Over a longer time, other threads' would go back too."""
-        places = {options.get("device"), *(x.device for x in inputs)}
-        gpus = [place for place in places if place and place.type == "cuda"]
-
-        def states() -> list[Tensor]:
-            return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus)]
-
-        with torch.random.fork_rng(gpus):
-            before, result = states(), call()
-            same = all(map(torch.equal, before, states()))  # as after attention with no dropout
-        self.drew |= not same or options.get("generator") is not None
-        return result
-
     def _hold(self, size: int) -> None:
         self._held += size
-
-
-@contextmanager
-def trial() -> Iterator[_Footprint]:
-    """Watch work whose result is thrown away."""
-    with _ONE_TRIAL, _Footprint() as footprint:  # type: ignore[no-untyped-call]
-        yield footprint
 
 
 def _dense(values: Any) -> list[Tensor]:
@@ -140,7 +112,8 @@ class Tiles:
         key = (*sides, *(size for x in points for size in x.shape[:-2]))
         if key not in self._measured:
             rows = [x[..., :side, :] for x, side in zip(points, sides, strict=True)]
-            with trial() as footprint:  # not under no_grad: the kernel may cache what it computes
+            # Not under no_grad: the kernel may cache what it computes.
+            with _ONE_TRIAL, _Footprint() as footprint:  # type: ignore[no-untyped-call]
                 work(*rows)
             share = math.prod(x.shape[-2] for x in rows) / math.prod(sides)
             self._measured[key] = footprint.peak / 8 / share

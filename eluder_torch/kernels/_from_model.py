@@ -8,20 +8,17 @@ from torch import Tensor, nn
 
 from .._covariance.extra_kernels import Transformed
 from .._covariance.forms import select_columns
-from .._covariance.hidden import in_eval_mode
 from .._covariance.probe import refuse_known_faults, spread_rows
 from .._covariance.recognise import Kernel, as_covariance, as_scalar_covariance
 from .._covariance.shadow import gpytorch
 from .._covariance.typed import log_scale, stationary_kernel
 from .._posterior.make_factor import make_factor
 from .._util.checks import TensorLike, as_count, as_points_like
-from .._util.errors import warn
 from .._util.modes import detached
 from ._model_copy import ModelCopy, named
 from ._result import KernelAndNoise
 
 _AGREEMENT = 1e-6
-_PASS_NOISE = "the result's given and given_noise together with its kernel and noise"
 
 
 @detached
@@ -70,6 +67,8 @@ def from_model(
     _require_same_posterior(own, output, kernel, given, probes)
     level = noise[output].mean().item() if _is_even(noise[output]) else noise[output].clone()
     source = f"taken from a {own.name}{own.notes}"
+    if own.knows_noise and not _is_even(given_noise):
+        source += ", with noise the mean of its uneven given_noise"
     return KernelAndNoise(kernel, level, source, given=given, given_noise=given_noise)
 
 
@@ -153,12 +152,8 @@ def _require_usable_noise(
         remedy = "Give every measurement some noise; BoTorch does if tasks count 0, 1, 2, ..."
         raise own.refusal(f"has noise variances {levels}, and 0 makes a gain infinite", remedy)
     if not (own.knows_noise and _is_even(noise)):
-        remedy = f"Pass your candidates as at=, and then use {_PASS_NOISE}."
+        remedy = "Pass your candidates as at=, and then use the result's given_noise too."
         raise own.refusal(f"has noise variances {levels}, and no one noise is right", remedy)
-    warn(
-        f"model ({own.name}) has known noise variances {levels}, and noise is their mean. For the "
-        f"model's own posterior use {_PASS_NOISE}. Passing at= ends this warning."
-    )
 
 
 def _require_same_posterior(
@@ -203,10 +198,14 @@ class ModelKernel(Transformed):
         self.tasks: list[int] = sorted(own.own._expected_task_values) if renumbered else []
         self._task_column: int = own.own._task_feature if renumbered else 0
 
+    def train(self, mode: bool = True) -> "ModelKernel":
+        """The transform stays in eval mode, or Normalize would take its bounds from every call."""
+        super().train(mode)
+        self._modules["transform"].eval()  # type: ignore[union-attr]
+        return self
+
     def _mapped(self, rows: Tensor) -> Tensor:
-        transform: Any = self.transform
-        # In training mode, Normalize takes its bounds from every call.
-        x: Tensor = in_eval_mode(transform, [transform], rows.expand(*self._batch, -1, -1))
+        x = self.transform(rows.expand(*self._batch, -1, -1))
         x = x[self._output % len(x)] if x.ndim == 3 else x
         if not self.tasks:
             return x

@@ -16,6 +16,7 @@ from .._util.checks import broadcast_batches
 from .._util.devices import for_float64
 
 _MOST_COMPARED = 2000  # measurements; the comparison is cubic in them
+_UNSCALING = ("untransform_posterior", "_get_per_input_means_stdvs")  # Standardize's methods
 
 
 def named(module: Any, name: str) -> bool:
@@ -30,12 +31,22 @@ def _copied(model: Any) -> Any:
     return copy.deepcopy(model, memo)
 
 
+def _same_points(theirs: Tensor, ours: Tensor) -> bool:
+    """To the precision of the model's own type, in each column's own units."""
+    if theirs.shape[-2:] != ours.shape[-2:]:
+        return False
+    tolerance = torch.finfo(theirs.dtype).eps ** 0.5 * ours.abs().amax(-2, keepdim=True)
+    return bool(((for_float64(theirs).double() - ours).abs() <= tolerance).all())
+
+
 class ModelCopy:
     """Variances come in the outcome's own units, with one row for each independent output."""
 
     def __init__(self, model: Any) -> None:
         self.name, self.own = type(model).__name__, _copied(model)
         own = self.own
+        # In eval mode BoTorch holds its inputs twice, and set_train_data changes only one copy.
+        held = own.train_inputs[0] if getattr(own, "_has_transformed_inputs", False) else None
         with self._asking("be put in eval mode"):
             if hasattr(own, "_revert_to_original_inputs"):
                 batch = own.train_inputs[0].shape[:-2]  # which fantasies' original inputs lack
@@ -43,6 +54,12 @@ class ModelCopy:
                 own.train_inputs = (own.train_inputs[0].expand(*batch, -1, -1),)
             self.raw_inputs: Tensor = own._apply(for_float64).double().train_inputs[0]
             draw_late_weights(own.eval().covar_module, own.train_inputs[0])
+        if held is not None and not _same_points(held, own.train_inputs[0]):
+            raise self.refusal(
+                "holds training inputs that are not the transform of its raw ones, as after "
+                "set_train_data in eval mode",
+                "Call model.train(), then set_train_data with the raw inputs, then model.eval().",
+            )
         self.kernel = _copied(own.covar_module)
         self.transform = getattr(own, "input_transform", None)
         replace_unsafe_parts(own)  # so that GPyTorch's rounding is not taken for a difference
@@ -80,8 +97,12 @@ class ModelCopy:
         steps = list(transform.values()) if chained else [] if transform is None else [transform]
         scale = self.raw_inputs.new_ones(1, 1)
         for step in reversed(steps):
-            if type(step).__name__ != "Standardize":
+            if not named(step, "Standardize"):
                 return scale, f", on the scale of its {type(step).__name__} outcome transform"
+            base = next(kind for kind in type(step).__mro__ if kind.__name__ == "Standardize")
+            if any(getattr(type(step), n, None) is not getattr(base, n, None) for n in _UNSCALING):
+                cause = f"has a {type(step).__name__}, which may scale each point differently"
+                raise self.refusal(cause, "Use Standardize, or pass kernel and noise yourself.")
             scale = scale * step.stdvs.reshape(-1, 1).square()
         return scale, ""
 

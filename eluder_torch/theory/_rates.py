@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._covariance.resolution import require_resolved
 from .._util.checks import TensorLike, as_count, as_number, as_points
 from .._util.memory import require_memory
 from .._util.modes import detached
@@ -196,7 +197,9 @@ def fit_eigendecay(kernel: Kernel | None, x: TensorLike) -> Eigendecay:
     points = as_points(x, "x", batched=False).double()
     what = f"The spectrum of {len(points):,} points"
     require_memory(3 * len(points) ** 2, points.device, what, "Pass a few thousand.")
-    values = torch.linalg.eigvalsh(as_scalar_covariance(kernel, points).matrix(points)).flip(0)
+    covariance = as_scalar_covariance(kernel, points)
+    require_resolved(covariance, x, "x")
+    values = torch.linalg.eigvalsh(covariance.matrix(points)).flip(0)
     resolved = int((values > 1e-13 * values[:1]).sum())
     last = min(len(points) // 4, resolved)
     first = max(1, last // 5)
@@ -206,7 +209,7 @@ def fit_eigendecay(kernel: Kernel | None, x: TensorLike) -> Eigendecay:
             "rounding. A fit needs 20 points or more, and a kernel of higher rank than 5."
         )
     ranks = torch.arange(first, last + 1).to(values)
-    covariance = torch.stack([ranks.log(), values[first - 1 : last].log()]).cov()
-    slope = (covariance[0, 1] / covariance[0, 0]).item()
-    fit = (slope * covariance[0, 1] / covariance[1, 1]).nan_to_num(1.0).item()
+    moments = torch.stack([ranks.log(), values[first - 1 : last].log()]).cov()
+    slope = (moments[0, 1] / moments[0, 0]).item()
+    fit = (slope * moments[0, 1] / moments[1, 1]).nan_to_num(1.0).item()
     return Eigendecay(-slope, fit, (first, last))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from .._covariance.recognise import Kernel
+from .._covariance.resolution import require_resolved
 from .._design.arguments import gain_problem
 from .._design.bounds.relaxation import BoundAt
 from .._dimension.function_class import FunctionClass, require_class
@@ -231,6 +232,7 @@ def gp_ucb_regret_bound(
     pool = space.pool
     if space.box is not None or len(pool) == 0:
         raise ValueError("arms must be a finite set of points, and not empty. Pass one a row.")
+    require_resolved(pool.criterion.covariance, arms, "arms")
     if gain is None:
         goal = BoundAt(steps)
         gain = goal.score(space.relaxation(pool, REPEATS, [], generator).solve(goal, clock))

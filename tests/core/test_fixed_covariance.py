@@ -181,3 +181,37 @@ def test_searches_refuse_features_that_are_no_function_of_the_point(transform, i
     with pytest.raises(ValueError, match="not one fixed covariance"):
         et.greedy_design(x, 2, kernel=kernel, noise=0.1)
     assert et.information_gain(x, kernel=kernel, noise=0.1).isfinite()
+
+
+def through_targets(layer):
+    return lambda x, kernel: layer(kernel, x[:3])(x[3:])
+
+
+SEVERAL_EVALUATIONS = {
+    "width": lambda x, k: et.width(x[:3], kernel=k, given=x[3:], epsilon=0.1),
+    "limited": lambda x, k: et.width(x[:3], kernel=k, given=x[3:], epsilon=0.1, memory_limit=1e6),
+    "independent": lambda x, k: et.is_independent(x, kernel=k, given=x[3:], epsilon=0.1),
+    "given": lambda x, k: et.information_gain(x[:3], kernel=k, given=x[3:], noise=0.1),
+    "increments": lambda x, k: et.gain_increments(x[:3], kernel=k, given=x[3:], noise=0.1),
+    "target": through_targets(lambda k, aims: et.TargetGain(aims, k, noise=0.1)),
+    "variance": through_targets(lambda k, aims: et.VarianceGain(k, noise=0.1, targets=aims)),
+}
+
+
+@pytest.mark.parametrize("inner", [None, et.kernels.RBF(1)])
+@pytest.mark.parametrize("call", SEVERAL_EVALUATIONS.values(), ids=SEVERAL_EVALUATIONS)
+def test_a_call_that_compares_evaluations_runs_networks_in_eval_mode(call, inner):
+    network = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout()).double()
+    x, twin = 3 * rand(9, 2), copy.deepcopy(network).eval()
+    found, right = call(x, et.kernels.Transformed(network, inner)), call(twin(x), inner)
+    torch.testing.assert_close(found, right)
+    assert all(part.training for part in network.modules())
+    with pytest.raises(ValueError, match="not one fixed covariance"):
+        call(x, et.kernels.Transformed(nn.functional.dropout, inner))
+
+
+def test_gradients_of_a_width_reach_a_network_in_training_mode():
+    network, x = nn.Sequential(nn.Linear(2, 8), nn.Dropout()).double(), rand(9, 2)
+    call, weight = SEVERAL_EVALUATIONS["width"], network[0].weight
+    found = torch.autograd.grad(call(x, et.kernels.Transformed(network)).sum(), weight)
+    torch.testing.assert_close(found, torch.autograd.grad(call(network[0](x), None).sum(), weight))

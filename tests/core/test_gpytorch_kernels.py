@@ -183,11 +183,26 @@ def test_a_vector_is_points_on_a_line():
     assert found.item() == approx(exact_gain(Spec("rbf"), x[:, None], 0.1))
 
 
-def test_ignored_inner_active_dims_warn():
-    with pytest.warns(et.EluderWarning, match="active_dims on the MultitaskKernel"):
-        et.information_gain(
-            rand(4, 2), kernel=K.MultitaskKernel(K.RBFKernel(active_dims=[0]), 2), noise=1
-        )
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: K.MultitaskKernel(inner, 2),
+        lambda inner: K.MultitaskKernel(K.ScaleKernel(inner), 2),
+        lambda inner: K.LCMKernel([K.RBFKernel(), inner], 2),
+        lambda inner: et.kernels.Transformed(torch.sin, K.MultitaskKernel(inner, 2)),
+    ],
+)
+def test_inner_active_dims_that_gpytorch_would_ignore_are_refused(wrap):
+    with pytest.raises(ValueError, match=r"ignores active_dims=\[0\].*outer kernel"):
+        et.information_gain(rand(4, 2), kernel=wrap(K.RBFKernel(active_dims=[0])), noise=1)
+
+
+def test_active_dims_on_a_multitask_kernel_itself_count():
+    x, kernel = rand(4, 2), K.MultitaskKernel(K.RBFKernel(), 2, active_dims=[0]).double()
+    data = Spec("rbf", math.log(2)).gram(x[:, :1])
+    tasks = kernel.task_covar_module.covar_matrix.to_dense().detach()
+    right = oracles.gain(torch.kron(torch.as_tensor(data), tasks).numpy(), 1)
+    assert et.information_gain(x, kernel=kernel, noise=1).item() == approx(right)
 
 
 def test_an_ill_conditioned_general_kernel_keeps_far_clusters_apart():
@@ -238,7 +253,15 @@ def test_an_offset_never_breaks_a_bound(kind):
         warnings.simplefilter("always")
         design = et.maximize_gain(1.7e12 + x, 3, kernel=kernel, noise=0.01, restarts=0)
     assert design.gain - design.gain_error <= best <= design.upper_bound
-    assert design.gain == approx(best, rel=1e-12) or "from the origin" in str(caught[0].message)
+    assert design.gain == approx(best, rel=1e-12) or caught[0].category is et.PrecisionWarning
+
+
+def test_a_kernel_that_loses_its_digits_far_from_the_origin_is_refused():
+    kernel, x = Doubled().double(), 1.7e12 + torch.arange(6).double() / 4
+    with pytest.raises(ValueError, match="subtract an offset"):
+        et.information_gain(x, kernel=kernel, noise=1e-4)
+    with pytest.raises(ValueError, match="subtract an offset"):
+        et.width(x[:1], kernel=kernel, given=x[1:], epsilon=0.01)
 
 
 @pytest.mark.parametrize("inner", [None, et.kernels.RBF(1.0)])

@@ -195,11 +195,13 @@ def test_nearly_parallel_updates_do_not_drift():
     assert posterior.gain == approx(right.item(), abs=1e-9)
 
 
-def test_noise_below_rounding_warns():
+def test_noise_below_rounding_is_refused_and_nothing_is_added():
     posterior = et.Posterior(Spec("rbf").kernel(), noise=1e-30)
-    with pytest.warns(et.PrecisionWarning, match="noise=1e-30"):
+    posterior.add([[0.0]], noise=1.0)
+    with pytest.raises(ValueError, match="noise=1e-30 is too small"):
         posterior.add(torch.zeros(30, 1))
-    assert 0 <= posterior.variance([[0.0]]).item() < 1e-12
+    assert (len(posterior), posterior.gain) == (1, approx(math.log(2)))
+    assert posterior.variance([[0.0]]).item() == approx(0.5)
 
 
 @given(specs, point_sets(4, 12), st.sampled_from([1e-2, 1e-6, 1e-10, 1e-14, 1e-19]), st.booleans())
@@ -216,8 +218,8 @@ def test_the_rounding_allowance_covers_the_real_error(spec, x, noise, one_by_one
     assert allowance < 1e-5 or noise < 1e-6
 
 
-def test_features_below_rounding_warn_and_overflow_is_refused():
-    with pytest.warns(et.PrecisionWarning):
+def test_features_below_rounding_and_overflow_are_refused():
+    with pytest.raises(ValueError, match="too small for float64"):
         et.Posterior(noise=1e-30).add([[1, 2, 3]] * 3)
     with pytest.raises(ValueError, match="overflows"):
         et.Posterior(noise=1e-300).add([[1e10]])

@@ -1,4 +1,4 @@
-"""Every route to a gain is right, or gives a PrecisionWarning."""
+"""Every route to a gain is right, states its error, or is refused."""
 
 import math
 import warnings
@@ -42,23 +42,46 @@ def outcome(compute):
         return float(compute()), bool(caught)
 
 
+BARE = ("gain", "increments", "posterior")  # their results have no field for an error
+
+
+def rank_one_gain(x, kernel, noise):
+    return math.log1p((len(x) if kernel else x.square().sum().item()) / noise)
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
     ("x", "kernel", "noise", "warns"),
     [
         (LINE, None, 1e-12, False),
         (LINE, None, 1e-23, True),
-        (LINE, None, 1e-34, True),
         (REPEATS, et.kernels.RBF(1), 1e-8, False),
-        (REPEATS, et.kernels.RBF(1), 1e-13, True),
-        (REPEATS, et.kernels.RBF(1), 1e-20, True),
+        (REPEATS, et.kernels.RBF(1), 1e-12, True),
     ],
 )
 def test_all_routes_warn_alike(route, x, kernel, noise, warns):
     gain, warned = outcome(lambda: ROUTES[route](x, kernel, noise))
-    right = math.log1p((len(x) if kernel else x.square().sum().item()) / noise)  # both have rank 1
     assert warned == warns
-    assert warned or gain == pytest.approx(right, abs=1e-6)
+    assert gain == pytest.approx(rank_one_gain(x, kernel, noise), abs=4e-3 if warns else 1e-6)
+
+
+UNRESOLVED = [(LINE, None, 1e-34), *((REPEATS, et.kernels.RBF(1), n) for n in (1e-14, 1e-20))]
+
+
+@pytest.mark.parametrize("route", BARE)
+@pytest.mark.parametrize("problem", UNRESOLVED)
+def test_a_bare_number_that_rounding_decides_is_refused(route, problem):
+    with pytest.raises(ValueError, match=r"too small for float64.*Raise noise"):
+        ROUTES[route](*problem)
+
+
+@pytest.mark.parametrize(("x", "kernel", "noise"), UNRESOLVED)
+def test_a_design_states_its_error_instead(x, kernel, noise):
+    with pytest.warns(et.PrecisionWarning):
+        design = et.greedy_design(x, len(x), kernel=kernel, noise=noise)
+    right = rank_one_gain(x, kernel, noise)
+    assert abs(design.gain - right) <= design.gain_error
+    assert right <= design.upper_bound + 1e-9
 
 
 def test_a_bandit_on_dependent_features():
@@ -85,7 +108,7 @@ def test_the_bonus(scale, warns):
 )
 def test_other_agents(build):
     env = et.envs.RiverSwim(horizon=5)
-    with pytest.warns(et.PrecisionWarning):
+    with pytest.raises(ValueError, match="too small for float64"):
         et.run(build(env), env, episodes=2)
 
 
@@ -93,12 +116,13 @@ def test_other_agents(build):
 def test_linear_models(kind):
     env = et.envs.GeneralizedLinearSystem(1, horizon=3)
     planner = et.agents.CrossEntropy(env, lookahead=2, samples=10, rounds=1)
-    with pytest.warns(et.PrecisionWarning):
+    # The suite turns a warning into an error too.
+    with pytest.raises((ValueError, et.PrecisionWarning), match="too small for float64"):
         et.run(et.agents.PSRL(kind(env, noise=1e-28), planner), env, episodes=1)
 
 
-def test_flsvi_warns_of_a_gain_that_rounding_decides():
+def test_flsvi_refuses_a_gain_that_rounding_decides():
     env = et.envs.RiverSwim(3, 4)
     agent = et.agents.FLSVI(env, function_class=et.RKHSBall(et.kernels.RBF(1e4), radius=1e9))
-    with pytest.warns(et.PrecisionWarning, match="gains are estimates"):
+    with pytest.raises(ValueError, match="too small for float64"):
         et.run(agent, env, episodes=3)

@@ -328,13 +328,6 @@ def test_the_gradient_is_that_of_the_kernel_as_it_was_called():
     assert raw.grad.item() == approx(0.5 / np.log(2) ** 0.5)  # of 2·√softplus, at 0
 
 
-def test_a_random_feature_map_has_the_gradient_of_its_own_draw():
-    kernel, x = et.kernels.Transformed(torch.nn.Dropout(0.5)), rand(40, 1).requires_grad_()
-    found = et.width(x, kernel=kernel, given=None, epsilon=0.1, memory_limit=1e6)
-    found.sum().backward()
-    torch.testing.assert_close((x.grad * x)[:, 0], found)  # it is linear in x
-
-
 def test_the_limit_is_kept_in_inference_mode():
     class Cosine(gpytorch.kernels.Kernel):
         def forward(self, x1, x2, **_):
@@ -359,18 +352,6 @@ def test_measuring_a_kernel_leaves_random_numbers_alone():
     kernel = et.kernels.Transformed(features)
     et.width(rand(30, 2), kernel=kernel, given=None, epsilon=0.1, memory_limit=1e6)
     assert len(set(drawn)) == len(drawn) > 2
-    kernel, x, found = et.kernels.Transformed(torch.nn.Dropout(0.5)), rand(30, 2), []
-    for limit in (1e7, None):
-        torch.manual_seed(0)
-        found.append(et.width(x, kernel=kernel, given=None, epsilon=0.1, memory_limit=limit))
-    torch.testing.assert_close(*found)
-
-
-def test_batch_statistics_under_a_limit_are_reported():
-    kernel = et.kernels.Transformed(torch.nn.BatchNorm1d(2))
-    with pytest.warns(et.EluderWarning, match="kernel.eval"):
-        et.width(rand(9, 2), kernel=kernel, given=None, epsilon=0.1, memory_limit=1e6)
-    et.width(rand(9, 2), kernel=kernel.eval(), given=None, epsilon=0.1, memory_limit=1e6)
 
 
 def test_blocks_work_out_an_unrecognised_kernels_variances_once():

@@ -186,7 +186,9 @@ def test_quick_keeps_a_memory_limit(count, dims):
 
 
 def test_a_step_whose_witness_fails_is_dropped(monkeypatch):
-    monkeypatch.setattr(blocked, "_choose", lambda inner, *_, rho: list(range(min(32, len(inner)))))
+    monkeypatch.setattr(
+        blocked, "_choose", lambda inner, *_, **__: list(range(min(32, len(inner))))
+    )
     found = quick(rows(100, 3), 0.5)
     assert 1 <= found.lower < 32
     assert_meets_the_definition(found)

@@ -110,14 +110,14 @@ def test_gradients_are_finite_at_kinks(kernel):
     assert seen.grad.abs().max() < 10
 
 
-def test_an_epsilon_below_rounding_warns():
-    with pytest.warns(et.PrecisionWarning, match="epsilon is too small"):
+def test_an_epsilon_below_rounding_is_refused():
+    with pytest.raises(ValueError, match="epsilon is too small"):
         et.width([0.5], kernel=et.kernels.RBF(1.0), given=torch.linspace(0, 1, 12), epsilon=1e-9)
 
 
-def test_one_huge_variance_in_the_history_warns():
+def test_one_huge_variance_in_the_history_is_refused():
     kernel = gpytorch.kernels.PolynomialKernel(2)
-    with pytest.warns(et.PrecisionWarning, match="may be off by"):
+    with pytest.raises(ValueError, match="could be off by"):
         et.width([3.0], kernel=kernel, given=[1.0, 2, 1000], epsilon=0.3)
 
 

@@ -139,12 +139,12 @@ def test_kernel_parameters_from_outside():
 
 @pytest.mark.parametrize("used", [True, False])
 def test_warnings_stable_paths_and_errors_survive(used):
-    layer = et.InformationGain(et.kernels.RBF(0.5), noise=1e-20)
+    layer = et.InformationGain(et.kernels.RBF(0.5), noise=1e-12)
     fast = compiled(lambda x: (layer(x), x.sum())[not used])
     for _ in range(2):
         with pytest.warns(et.PrecisionWarning):
             value = fast(f64([[0.3]] * 3))
-    assert value.item() == pytest.approx(math.log(3e20) if used else 0.9)
+    assert value.item() == pytest.approx(math.log(3e12) if used else 0.9, abs=1e-3)
     with pytest.raises(ValueError, match=r"x\[1, 0\] is nan"):
         fast(f64([[0.3], [math.nan], [0.3]]))
 
@@ -174,13 +174,18 @@ def test_a_schedule_for_an_objective_needs_no_new_graphs(objective, name):
 
 
 @pytest.mark.parametrize("kind", [et.InformationGain, et.GainIncrements])
-@pytest.mark.parametrize("before", [lambda x: x, torch.sin])
+@pytest.mark.parametrize("before", [lambda x: x, torch.sin, lambda x: 2 * x])
 def test_double_backward_is_refused_and_never_zero(kind, before):
     x = rand(4, 2).requires_grad_()
-    value = compiled(kind(noise=0.1))(before(x)).sum()
-    (slope,) = torch.autograd.grad(value, x, create_graph=True)
+    layer = kind(noise=0.1)
+    value = compiled(lambda x: layer(before(x)))(x).sum()
+
+    def twice():
+        (slope,) = torch.autograd.grad(value, x, create_graph=True)
+        return torch.autograd.grad(x.sum() + slope.square().sum(), x)
+
     with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(x.sum() + slope.square().sum(), x)
+        twice()
 
 
 def test_a_gain_that_is_kept_from_the_compiler_has_a_double_backward():
@@ -281,7 +286,7 @@ class Recorder(TorchDispatchMode):
         self.calls, self.inside = [], False
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.inside = function.namespace == "eluder_torch"
+        self.inside = function is torch.ops.eluder_torch.gain.default
         if self.inside:
             self.calls.append((function, *args))
         result, self.inside = function(*args, **(kwargs or {})), False

@@ -1,6 +1,5 @@
 """Inputs on which a hand-written slogdet is wrong, slow or stuck."""
 
-import math
 import subprocess
 import sys
 
@@ -126,14 +125,10 @@ for kernel in (None, et.kernels.RBF(5.0)):
 
 
 @methods
-def test_noise_below_rounding_warns_and_stays_sensible(method):
-    x = f64([0.3] * 20 + [5.0] * 10).requires_grad_()
-    with pytest.warns(et.PrecisionWarning, match="noise is too small") as caught:
-        gain = et.information_gain(x, kernel=Spec("rbf").kernel(), noise=1e-20, method=method)
-    gain.backward()
-    assert gain.item() == approx(math.log(20e20) + math.log(10e20))
-    assert x.grad.isfinite().all()
-    assert caught[0].filename == __file__
+def test_noise_below_rounding_is_refused(method):
+    x = f64([0.3] * 20 + [5.0] * 10)
+    with pytest.raises(ValueError, match="noise is too small"):
+        et.information_gain(x, kernel=Spec("rbf").kernel(), noise=1e-20, method=method)
 
 
 def test_the_warning_states_about_the_real_error():
@@ -142,8 +137,9 @@ def test_the_warning_states_about_the_real_error():
         gain = et.information_gain(x, kernel=spec.kernel(), noise=1e-12)
     stated = float(str(caught[0].message).split("about ")[1].split()[0])
     assert abs(gain.item() - exact_gain(spec, x, 1e-12)) < 3 * stated
+    assert caught[0].filename == __file__
 
 
-def test_features_below_rounding_warn():
-    with pytest.warns(et.PrecisionWarning):
+def test_features_below_rounding_are_refused():
+    with pytest.raises(ValueError, match="noise is too small"):
         et.information_gain(torch.ones(4, 3).double(), noise=1e-40)

@@ -122,13 +122,13 @@ def test_nothing_kept_has_no_gain_and_a_zero_gradient():
     assert et.information_gain(torch.ones(0, 5, 2), noise=1, mask=MASK[0]).shape == (0,)
 
 
-def test_unresolved_noise_leaves_padding_out_too():
+def test_barely_resolved_noise_leaves_padding_out_too():
     x = torch.tensor([[[0.0], [0.0], [9.0]], [[0.0], [math.nan], [math.nan]]], requires_grad=True)
     with pytest.warns(et.PrecisionWarning):
         found = et.information_gain(
-            x, kernel=et.kernels.RBF(0.1), noise=1e-20, mask=x[..., 0].isfinite()
+            x, kernel=et.kernels.RBF(0.1), noise=1e-12, mask=x[..., 0].isfinite()
         )
-    assert found.tolist() == approx([math.log(2e40), math.log(1e20)])
+    assert found.tolist() == approx([math.log(2e24), math.log(1e12)], abs=1e-3)
     assert torch.autograd.grad(found.sum(), x)[0].isfinite().all()
 
 

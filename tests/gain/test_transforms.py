@@ -127,10 +127,12 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_warnings_stable_paths_and_errors_survive(transform):
-    layer = et.InformationGain(et.kernels.RBF(0.5), noise=1e-20)
+    layer = et.InformationGain(et.kernels.RBF(0.5), noise=1e-12)
     with pytest.warns(et.PrecisionWarning) as caught:
         gain = transform(layer)(f64([[0.3]] * 3))
-    assert (gain.item(), caught[0].filename) == (pytest.approx(math.log(3e20)), __file__)
+    assert (gain.item(), caught[0].filename) == (pytest.approx(math.log(3e12), abs=1e-3), __file__)
+    with pytest.raises(ValueError, match="too small for float64"):
+        transform(et.InformationGain(et.kernels.RBF(0.5), noise=1e-20))(f64([[0.3]] * 3))
     collapsed = transform(et.InformationGain(noise=1e-16))(f64([[1, 2]] * 3))
     assert collapsed.item() == pytest.approx(math.log(15e16), rel=1e-12)
     with pytest.raises(ValueError, match=r"x\[(1, )?1, 0\] is nan"):
@@ -160,7 +162,7 @@ def test_faults_in_kernels_and_noise_are_named_under_vmap():
         vmap(et.InformationGain(K.RBFKernel(), noise=1))(rand(500, 1).expand(10**4, -1, -1))
     with pytest.raises(ValueError, match="not positive semi-definite"):
         vmap(et.InformationGain(Indefinite(), noise=100))(sets)
-    with pytest.warns(et.PrecisionWarning):
+    with pytest.raises(ValueError, match="own code uses float32"):
         vmap(et.InformationGain(Coarse(), noise=1e-6))(sets / 100)
     with pytest.raises(NotImplementedError, match=r"kernel \(Branching\).*leading dimensions"):
         vmap(et.InformationGain(Branching(), noise=1))(sets)

@@ -294,9 +294,41 @@ def test_uneven_noise_is_never_averaged_in_silence():
     with pytest.raises(ValueError, match="no one noise is right"):
         et.kernels.from_model(robust)
     assert_same_gain(robust, new, at=new)
-    with pytest.warns(et.EluderWarning, match="given_noise"):
-        known = assert_same_gain(MODELS["SingleTaskGP"](x, y, 0.01 + y), new)
+    known = assert_same_gain(MODELS["SingleTaskGP"](x, y, 0.01 + y), new)
+    assert "the mean of its uneven given_noise" in repr(known)
     assert known.noise == approx(0.01 + y.mean().item())
+
+
+@pytest.mark.parametrize("count", [12, 15])
+def test_training_data_that_was_replaced_in_eval_mode(count):
+    x, y, new = 5 * rand(12, 2), rand(12, 1), 5 * rand(4, 2)
+    model = MODELS["SingleTaskGP"](x, y, input_transform=transforms.Normalize(2)).eval()
+    other = 5 * rand(count, 2), rand(count)
+    model.set_train_data(*other, strict=False)
+    with pytest.raises(ValueError, match=r"set_train_data in eval mode.*model\.train\(\)"):
+        et.kernels.from_model(model)
+    model.train().set_train_data(*other, strict=False)
+    assert_same_gain(model.eval(), new)
+
+
+def test_subclasses_of_standardize():
+    from botorch.models.transforms.outcome import Standardize
+
+    class Renamed(Standardize):
+        pass
+
+    class Otherwise(Standardize):
+        def untransform_posterior(self, posterior, X=None):
+            return posterior
+
+    x, y, new = rand(12, 2), 20 * rand(12, 1), rand(4, 2)
+    model = MODELS["SingleTaskGP"](x, y, outcome_transform=Renamed(1))
+    taken = et.kernels.from_model(model)
+    posterior = et.Posterior(taken.kernel, noise=taken.noise)
+    posterior.add(taken.given)
+    torch.testing.assert_close(posterior.variance(new), model.posterior(new).variance[:, 0])
+    with pytest.raises(ValueError, match="Otherwise, which may scale each point differently"):
+        et.kernels.from_model(MODELS["SingleTaskGP"](x, y, outcome_transform=Otherwise(1)))
 
 
 def test_fantasies_and_weights_that_are_drawn_late():

@@ -184,5 +184,5 @@ def test_on_a_device_unresolved_noise_is_not_silent():
         x = torch.ones(4, 3).cuda()
         with pytest.warns(et.EluderWarning, match="noise was above"):
             assert et.neural.GainRegularizer(noise=1, normalize="none")(1e13 * x).isnan()
-        with pytest.warns(et.PrecisionWarning):
+        with pytest.raises(ValueError, match="too small for float64"):
             et.neural.GainRegularizer(noise=1e-28)(x)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._covariance.forms import Features, select_columns
 from ..._covariance.recognise import Kernel, as_scalar_covariance
+from ..._covariance.resolution import require_resolved
 from ..._design.arguments import gain_problem
 from ..._design.criteria.base import Pool
 from ..._design.critical import critical_upper
@@ -23,7 +24,7 @@ from ..quick_upper import quick_uppers
 from ..upper import certified_uppers
 from ..width import width_unit
 from ..witness import KernelWitness
-from .blocked import blocked_walk
+from .blocked import blocked_walk, hurried_walk, pass_cost
 from .exhaustive import MOST_POINTS, search_all_sets
 from .findings import Findings, Search, Uppers, tighten
 from .walk import ProvedSteps, narrowest_first, widest_first
@@ -31,6 +32,7 @@ from .walk import ProvedSteps, narrowest_first, widest_first
 # Unless the caller counts them: the most restarts, and the operations that all walks may take.
 _RESTARTS = {"quick": (0, 0.0), "default": (8, 1e11), "thorough": (32, 2e12)}
 _SHUFFLE = 0.5
+_PASSES = 20  # that a whole walk by blocks can take
 _PREFERRED = ("none", "pool size", "exhaustive search", "relaxation")  # names, where bounds tie
 
 
@@ -43,6 +45,7 @@ def bracket_ball(
     if is_limited():
         _require_room(kernel, as_pool(domain, "domain"))  # type: ignore[arg-type]
     space = gain_problem(domain, kernel, unit, search.generator)
+    require_resolved(space.criterion.covariance, domain, "domain")
     usable = usable_candidates(space)
     pool = space.pool if len(usable) == len(space.pool) else space.pool.subset(usable)
     walks, whole = _Walks(pool), space.box is None
@@ -152,6 +155,9 @@ class _Walks:
 
     def _walk_blocks(self, search: Search) -> None:
         pool, generator = self._pool, search.spare_generator()
+        if search.clock.affordable(_PASSES * pass_cost(pool), pool.rows.device) < 1:
+            with search.clock.share(0.6):  # the rest is for its proof
+                self.blocked = hurried_walk(pool, search.clock)
         for number in range(1 + (search.restarts or 0)):
             if len(self.blocked) == len(pool) or search.clock.expired():
                 break

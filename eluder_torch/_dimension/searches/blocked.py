@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._design.criteria.base import Pool
-from ..._numerics.linalg import identity, ridge_root, solve_lower
+from ..._numerics.linalg import identity, plus_identity, ridge_root, solve_lower
 from ..._posterior.square_root import absorb
 from ..._util.clock import Clock
 from ..._util.memory import chunks
@@ -24,6 +24,7 @@ from .walk import ProvedSteps
 _LEVELS = ((1.0, 1.1), (0.45, 1.2), (0.18, math.inf), (2.0, math.inf), (10.0, math.inf))
 _SHORTLIST = 256
 _BLOCK = 32
+_HURRIED_BLOCK = 128
 # Candidates kept up to date at a time. Splitting a pool costs a few percent of the length, but it
 # bounds the memory and the time of a step.
 _BATCH = 16384
@@ -34,17 +35,18 @@ _RESOLVED = 1e-8  # the share of a variance that is still accurate after subtrac
 def blocked_walk(pool: Pool, blur: Tensor, clock: Clock) -> ProvedSteps:
     """Take narrow points first, with each candidate's excess width multiplied by its `blur`."""
     rows, unit, basis = pool.rows, pool.noise[0].item(), None
+    if _out_of_time(pool, clock):
+        return ProvedSteps()
     if rows.shape[1] > len(rows):  # only their span matters
         basis, triangle = torch.linalg.qr(rows.T)
         rows = triangle.T
     picks, witnesses = [pool.index([])], [rows[:0]]
     waiting = torch.ones_like(pool.prior, dtype=torch.bool)
-    # Rows that barely exceed ε/2S have no length to lose, so their witnesses must stay near them.
-    start = max(1.0, 0.5 / max(pool.prior.median().item() / unit - 1, _MARGIN))
+    start = _first_level(pool)
     with clock.bar("sequence", None) as advance:
         for share, most in _LEVELS:
             candidates = waiting.nonzero()[:, 0]
-            if len(candidates) == 0 or clock.expired():
+            if len(candidates) == 0 or _out_of_time(pool, clock):
                 break
             level = _Level(rows, torch.cat(picks), start * share, unit)
             batches = math.ceil(len(candidates) / _BATCH)
@@ -63,6 +65,51 @@ def blocked_walk(pool: Pool, blur: Tensor, clock: Clock) -> ProvedSteps:
     weights = torch.cat(witnesses)
     witnesses.clear()
     return _proved(pool, torch.cat(picks), weights if basis is None else weights @ basis.T)
+
+
+def hurried_walk(pool: Pool, clock: Clock) -> ProvedSteps:
+    """One pass in the pool's own order, for when time is too short for `blocked_walk`.
+
+    It holds Σ as I − WᵀW, so it forms no d×d matrix and its first steps cost little. The rows of W
+    are the witnesses. However late it is, it takes one block.
+    """
+    rho = _first_level(pool)
+    scale = 1 / math.sqrt(rho * pool.noise[0].item())
+    picks: list[int] = []
+    blocks = [pool.rows[:0]]
+    for start in range(0, len(pool), _HURRIED_BLOCK):
+        if start and clock.expired():
+            break
+        rows = pool.rows[start : start + _HURRIED_BLOCK] * scale
+        weights = rows.clone()
+        for block in blocks:
+            weights.addmm_(rows @ block.T, block, alpha=-1)
+        inner = weights @ rows.T
+        forms = (form.cpu().numpy() for form in (inner, weights @ weights.T))
+        order = _choose(*forms, np.ones(len(rows)), rho=rho, most=len(rows))
+        corner, failed = torch.linalg.cholesky_ex(plus_identity(inner[order][:, order]))
+        if order and not failed:
+            picks += [start + place for place in order]
+            blocks.append(solve_lower(corner, weights[order]))
+    return _proved(pool, pool.index(picks), torch.cat(blocks))
+
+
+def pass_cost(pool: Pool) -> float:
+    """The operations in a product of the pool with a square matrix on the span of its rows."""
+    return 2 * pool.rows.numel() * min(pool.rows.shape)
+
+
+def _out_of_time(pool: Pool, clock: Clock) -> bool:
+    """A level begins with a few products that cannot be interrupted."""
+    cost = 3 * pass_cost(pool) * min(1, _BATCH / len(pool))
+    short = clock.affordable(cost, pool.rows.device) < 1
+    clock.timed_out |= short
+    return short
+
+
+def _first_level(pool: Pool) -> float:
+    """Rows that barely exceed ε/2S have no length to lose, so witnesses must stay near them."""
+    return max(1.0, 0.5 / max((pool.prior.median() / pool.noise[0]).item() - 1, _MARGIN))
 
 
 class _Level:
@@ -115,7 +162,7 @@ class _Level:
         whitened = self._rows[shortlist] @ self._root
         weights = whitened @ self._root.T
         forms = whitened @ whitened.T, weights @ weights.T, blur[self._members[shortlist]]
-        order = _choose(*(form.cpu().numpy() for form in forms), rho=self._rho)
+        order = _choose(*(form.cpu().numpy() for form in forms), rho=self._rho, most=_BLOCK)
         places = shortlist[order] if order else shortlist
         taken, rows = self._members[places], self._rows[places]
         self._variances[places] = 0  # taken, or else all refused on a closer look
@@ -140,17 +187,19 @@ class _Level:
         return taken, shrunk.T
 
 
-def _choose(inner: np.ndarray, outer: np.ndarray, blur: np.ndarray, *, rho: float) -> list[int]:
-    """Order up to a block of the shortlist, narrowest first, from YΣYᵀ and YΣ²Yᵀ.
+def _choose(
+    inner: np.ndarray, outer: np.ndarray, blur: np.ndarray, *, rho: float, most: int
+) -> list[int]:
+    """Order up to `most` of the shortlist, narrowest first, from YΣYᵀ and YΣ²Yᵀ.
 
     It looks ahead on the host, where a step on so few numbers costs a fraction of a tensor's.
     """
     variances, norms = inner.diagonal().copy(), outer.diagonal().copy()
     floor = np.maximum(_RESOLVED * variances, 1 / (1 + rho))
-    along, across = np.empty((2, _BLOCK, len(inner)))
+    along, across = np.empty((2, most, len(inner)))
     order: list[int] = []
     with np.errstate(all="ignore"):
-        for step in range(_BLOCK):
+        for step in range(most):
             excess = variances / np.maximum(norms / rho, variances - norms) * variances - 1
             keys = np.where((variances > floor) & (excess > _MARGIN), excess * blur, np.inf)
             # The shortlist comes in order, with its ties already settled.

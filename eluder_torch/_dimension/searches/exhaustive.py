@@ -21,7 +21,7 @@ def _after(whole: Geometry, members: Tensor) -> Geometry:
     if isinstance(whole, FeatureGeometry):
         return FeatureGeometry(whole.history * members[:, :, None], whole.queries, whole.error)
     cross = whole.gram * members[:, None, :]
-    return GramGeometry(cross * members[:, :, None], cross, whole.prior, whole.error)
+    return GramGeometry(cross * members[:, :, None], cross, whole.prior, whole.error, whole.lost)
 
 
 def search_all_sets(pool: Pool, clock: Clock) -> tuple[ProvedSteps, int] | None:

@@ -1,0 +1,63 @@
+"""Refuse points whose own type is too coarse for the kernel, such as timestamps in float32."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._util.checks import as_tensor, extremes
+from .._util.modes import values_of
+from .forms import Covariance, Scale, select_columns
+
+FAR = 1e5  # lengthscales from the origin, where float32's spacing is about 1% of one
+_CORRELATED = 8  # lengthscales, beyond which a small move of either point changes nothing
+_MOST_ASKED = 1024  # points whose nearest neighbour is sought
+
+
+def require_resolved(
+    covariance: Covariance, value: Any, name: str, others: Iterable[Tensor] = ()
+) -> None:
+    """Raise if rounding `value` to its type has changed its covariances, or those with `others`.
+
+    `value` is an argument as the user gave it, whose shape has been checked.
+    """
+    if getattr(getattr(value, "dtype", None), "itemsize", 8) >= 8:
+        return
+    scales = covariance.scales()
+    if not scales or (points := as_tensor(value, name)).itemsize >= 8 or points.numel() == 0:
+        return
+    least, most = extremes(points)
+    if far := [scale for scale in scales if max(-least, most) * extremes(scale.rates)[1] > FAR]:
+        columns = points.shape[-1] if points.ndim > 1 else 1
+        rows = [values_of(x).reshape(-1, columns).cpu().double() for x in (points, *others)]
+        for scale in far:
+            _require_apart(scale, torch.cat(rows), len(rows[0]), points.dtype, name)
+
+
+def _require_apart(scale: Scale, rows: Tensor, count: int, dtype: torch.dtype, name: str) -> None:
+    """The first `count` rows were rounded. That is harmless to those which have no neighbour."""
+    from scipy.spatial import KDTree
+
+    rows = select_columns(rows, None if scale.dims is None else scale.dims.cpu())
+    rates = values_of(scale.rates).cpu().reshape(-1, scale.rates.shape[-1]).amax(0)
+    if len(rates) not in (1, rows.shape[1]):  # lengths in some other space than the points'
+        return
+    coarse = (rows[:count].abs() * rates > FAR).any(1).nonzero()[:, 0]
+    if len(coarse) == 0 or len(rows) == 1:
+        return
+    largest = rows[:count].abs().amax(0)
+    spacings = largest.log2().floor().exp2() * torch.finfo(dtype).eps
+    if scale.local:
+        scaled = (rows / (_CORRELATED / rates + spacings)).numpy()
+        asked = scaled[coarse[:: 1 + len(coarse) // _MOST_ASKED].numpy()]
+        gaps = KDTree(scaled).query(asked, k=[2], p=float("inf"), distance_upper_bound=1)[0]
+        if gaps.min() > 1:
+            return
+    column, kind = (spacings * rates).argmax(), str(dtype).removeprefix("torch.")
+    raise ValueError(
+        f"{name} is {kind} and reaches {largest[column]:.3g}, where {kind}'s spacing is "
+        f"{spacings[column]:.3g}. That is too coarse for a kernel that varies over "
+        f"{1 / rates.expand_as(spacings)[column]:.3g}. Create the points in float64, or subtract "
+        f"an offset before they become {kind}: converting them afterwards restores nothing."
+    )

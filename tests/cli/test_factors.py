@@ -1,10 +1,12 @@
 import itertools
 import math
 from pathlib import Path
+from random import Random
 
 import pytest
 from pytest import approx
 
+from eluder_torch._cli.inputs.constraints import read_constraints
 from eluder_torch._cli.inputs.factors import read_factors
 
 import oracles
@@ -40,6 +42,8 @@ def test_names_work_as_typed(eluder):
         (["2,4-D", "pH=7 buffer", "m^2"], "2,4-D - 2*pH=7 buffer + m^2 <= 2^2", [1, -2, 1, 4]),
         (["x1", "x0", "in"], "x1 + 2*x0 + 3*in <= 1", [1, 2, 3, 1]),
         (["a", "b", "a-b"], "a - b <= 1", [1, -1, 0, 1]),
+        (["a", "b", "a-b"], "(a)-b <= 1", [1, -1, 0, 1]),
+        (["2-propanol", "Zn", "Zn/Cu"], "2-2-propanol >= Zn/Cu", [1, 0, 1, 2]),
         (["e", "5e", "水"], "5e - 0.05e1*e <= 水", [-0.5, 1, -1, 0]),
     ],
 )
@@ -55,9 +59,46 @@ def test_an_ambiguous_name_gets_a_message(eluder):
     assert "[fly ash/cement] <= 1" in message
 
 
-def test_a_formula_in_plain_names_keeps_its_meaning_with_a_warning(eluder):
-    with pytest.warns(UserWarning, match="ambiguous"):
-        assert inequality(["a", "b", "a-b"], "a-b <= 1") == [1, -1, 0, 1]
+def test_a_name_that_is_also_a_formula_is_refused(eluder):
+    write(["a", "b", "a-b"], "a-b <= 1")
+    assert "round brackets" in eluder.error("design f.yaml --size 2")
+
+
+def test_a_long_constraint(eluder):
+    rule = " + ".join(f"{i}*{'ab'[i % 2]}" for i in range(1200))
+    assert inequality("ab", f"{rule} <= 1") == [sum(range(0, 1200, 2)), sum(range(1, 1200, 2)), 1]
+    assert inequality("ab", "(" * 1200 + "a" + ")" * 1200 + " <= 1") == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("end", "message"), [("typo", "from 'typo <= 1' on"), ("1", "ambiguous")])
+def test_many_ambiguous_names_are_refused_at_once(eluder, end, message):
+    pairs = [(f"a{i}", f"b{i}", f"a{i}-b{i}") for i in range(24)]
+    write(itertools.chain(*pairs), " + ".join([*(both for *_, both in pairs), f"{end} <= 1"]))
+    assert message in eluder.error("design f.yaml --size 2")
+
+
+def formula(random, depth):
+    if depth == 0 or random.random() < 0.2:
+        return random.choice(["a", "b", "2", "0.5", "-a", "a^2", "2^-b", "b^2^0.5", "-b^2"])
+    text = f"{formula(random, depth - 1)} {random.choice('+-*/')} {formula(random, depth - 1)}"
+    return random.choice(["{}", "{}", "({})", "-({})"]).format(text)
+
+
+def test_formulas_mean_what_they_do_in_python():
+    random, a, b = Random(0), 0.7, 1.9
+    for _ in range(300):
+        sides = [formula(random, 3) for _ in range(3)]
+        limits = read_constraints([" >= ".join(sides)], {"a": 0, "b": 1}, 2, Path("f.yaml"))
+        try:
+            first, second, third = (eval(s.replace("^", "**"), {"a": a, "b": b}) for s in sides)
+        except ZeroDivisionError:
+            continue
+        point, found = f64([a, b]), []
+        if "constraint" in limits:
+            found += limits["constraint"](point[None])[0].tolist()
+        if "inequalities" in limits:
+            found += (limits["inequalities"][0] @ point - limits["inequalities"][1]).tolist()
+        assert sorted(found) == approx(sorted([second - first, third - second]))
 
 
 def test_steps_log_and_at_most(eluder):
@@ -108,6 +149,11 @@ def test_categories_only(eluder):
         ("{min: 0, max: 1}", "at_most: {count: 0.5, of: [fly ash]}", "whole number"),
         ("{min: 0, max: 1}", "at_most: {count: 1, of: [ash]}", "lists 'ash'"),
         ("{min: 0, max: 1}", "constraints: [fly ash + slga <= 1]", "from 'slga <= 1' on"),
+        ("{min: 0, max: 1}", "constraints: [fly ash < 1]", "from '< 1' on"),
+        ("{min: 0, max: 1}", "constraints: [fly ash + 1]", "compares nothing"),
+        ("{min: 0, max: 1}", "constraints: [(fly ash <= 1]", "leaves a bracket open"),
+        ("{min: 0, max: 1}", "constraints: [fly ash) <= 1]", "not open"),
+        ("{min: 0, max: 1}", "constraints: [fly ash/0 <= 1]", "finite"),
     ],
 )
 def test_bad_factors(eluder, kind, more, message):

@@ -13,6 +13,9 @@ _FIGURE = "comparison.png"
 
 
 def run(options: Namespace) -> None:
+    for flag in (override.partition("=")[0] for override in options.overrides):
+        if flag.startswith("--trainer.") and flag != "--trainer.max_steps":
+            raise ValueError(f"{flag} is for eluder fit, since compare uses no Trainer. Drop it.")
     paths = [find_config(name) for name in options.configs]
     check_destination(options, [_FIGURE], paths)
     names = [path.stem for path in paths]

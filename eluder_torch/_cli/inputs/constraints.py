@@ -1,12 +1,10 @@
 """Constraints written as text, in which factors go by their names as typed. Nothing is run."""
 
-import ast
-import contextlib
 import itertools
-import keyword
 import operator
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,27 +12,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._io.plain_yaml import number
-from ..._util.errors import warn
-
-_MOST_READINGS = 64
-_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?(?!\w)")
-_SIGN = re.compile(r"\*\*|[<>=]=|[-+*/^=]")
-_OPENING, _CLOSING = re.compile(r"[-(]"), re.compile(r"\)")
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
+_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_SIGN = re.compile(r"\*\*|[<>=]=|[-+*/^=)]")
+_COMPARISONS = "<=", ">=", "=", "=="
+_NEGATION = "negation"
+_PRECEDENCE = {"(": 0, "+": 1, "-": 1, "*": 2, "/": 2, _NEGATION: 3, "^": 4}
+_OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "^": operator.pow,
 }
 
 
-class _Expression(NamedTuple):
-    """`degree` is 0 for a constant, 1 if linear in the factors, and 2 for anything else."""
+class _Factor(NamedTuple):
+    name: str
+    column: int
 
-    evaluate: Callable[[Tensor], Tensor]
-    degree: int
+
+_Token = _Factor | float | str
+_Postfix = list[_Token]  # an expression, with each sign after its operands
 
 
 def read_constraints(
@@ -42,87 +40,27 @@ def read_constraints(
 ) -> dict[str, Any]:
     """The arguments of a `Box` that state these rules."""
     linear: dict[str, list[Tensor]] = {"equalities": [], "inequalities": []}
-    curved: list[_Expression] = []
+    curved: list[_Postfix] = []
+    factors = [_Factor(_canonical(name), column) for name, column in names.items()]
     for rule in rules:
-        where = f"{path}: constraint {rule!r}"
-        for excess, equal in _read(str(rule), names, where):
-            if excess.degree > 1 and equal:
-                raise ValueError(f"{where} is a nonlinear equality. Use <= or >=.")
-            if excess.degree > 1:
+        where = f"{path}: constraint {_brief(str(rule))!r}"
+        for excess, equal in _comparisons(_tokens(_canonical(str(rule)), factors, where), where):
+            if _degree(excess) > 1:
+                if equal:
+                    raise ValueError(f"{where} is a nonlinear equality. Use <= or >=.")
                 curved.append(excess)
                 continue
             with torch.enable_grad():
                 origin = torch.zeros(1, dim, dtype=torch.float64, requires_grad=True)
-                constant = excess.evaluate(origin) + 0 * origin.sum()
+                constant = _evaluate(excess, origin) + 0 * origin.sum()
                 (slopes,) = torch.autograd.grad(constant.sum(), origin)
             row = torch.cat([slopes[0], -constant.detach()])
             linear["equalities" if equal else "inequalities"].append(row)
     stacked = {name: torch.stack(rows) for name, rows in linear.items() if rows}
     options: dict[str, Any] = {name: (rows[:, :-1], rows[:, -1]) for name, rows in stacked.items()}
     if curved:
-        options["constraint"] = lambda x: torch.stack([rule.evaluate(x) for rule in curved], -1)
+        options["constraint"] = lambda x: torch.stack([_evaluate(rule, x) for rule in curved], -1)
     return options
-
-
-def _read(rule: str, names: dict[str, int], where: str) -> list[tuple[_Expression, bool]]:
-    """A name may hold signs and brackets, so every way to split the rule into names is tried."""
-    splitter, aliases = _Splitter(rule, names), {f"x{c}": c for c in names.values()}
-    readings = {}
-    for formula, shown in itertools.islice(splitter.splits(), _MOST_READINGS):
-        with contextlib.suppress(ValueError):
-            readings[shown] = _comparisons(formula, aliases, where)
-    question = f"{where} is ambiguous: it can mean {' or '.join(list(readings)[:3])}."
-    try:
-        # A rule that is a formula in plain names has always meant that formula.
-        plain = _comparisons(rule, names, where)
-    except ValueError:
-        if len(readings) > 1:
-            raise ValueError(f"{question} Rename a factor.") from None
-        if readings:
-            return next(iter(readings.values()))
-        if not splitter.unread or all(
-            name.isidentifier() and not keyword.iskeyword(name) for name in names
-        ):
-            raise
-        raise ValueError(
-            f"{where} cannot be read from {splitter.unread!r} on. Use numbers, + - * / ^, = <= >= "
-            f"and the numeric factors: {', '.join(names)}."
-        ) from None
-    if len(readings) > 1:
-        warn(f"{question} It is read as arithmetic on one-word names. To be sure, rename a factor.")
-    return plain
-
-
-class _Splitter:
-    """Splits a rule into terms and signs, in turn. `unread` is what follows the furthest got to."""
-
-    def __init__(self, rule: str, names: dict[str, int]) -> None:
-        self.unread, self._names = _canonical(rule), names
-        self._rule = self.unread
-
-    def splits(self) -> Iterator[tuple[str, str]]:
-        """Each as a formula in x0, x1, …, and for people, with its names in square brackets."""
-        stack = [(self._rule, True, "", "")]
-        while stack:
-            text, wants_term, formula, shown = stack.pop()
-            self.unread = min(self.unread, text, key=len)
-            if not text and not wants_term:
-                yield formula, shown.strip()
-            for typed, meant, label, then in self._next(text, wants_term):
-                rest = text[len(typed) :].lstrip()
-                stack.append((rest, then, f"{formula} {meant}", f"{shown} {label}"))
-
-    def _next(self, text: str, wants_term: bool) -> Iterator[tuple[str, str, str, bool]]:
-        """What can come next: as typed, in a formula, for people, and whether a term follows."""
-        patterns = (
-            {_NUMBER: False, _OPENING: True} if wants_term else {_SIGN: True, _CLOSING: False}
-        )
-        for pattern, then in patterns.items():
-            if found := pattern.match(text):
-                yield found[0], found[0], found[0], then
-        for name, column in self._names.items() if wants_term else ():
-            if (typed := _canonical(name)) and re.match(re.escape(typed) + r"(?!\w)", text):
-                yield typed, f"x{column}", f"[{name}]", False
 
 
 def _canonical(text: str) -> str:
@@ -130,46 +68,122 @@ def _canonical(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).replace("\u00b5", "\u03bc").split())
 
 
-def _comparisons(rule: str, names: dict[str, int], where: str) -> list[tuple[_Expression, bool]]:
-    """Each comparison as an expression that must be at most 0, or exactly 0."""
-    text = rule.replace("==", "=").replace("=", "==").replace("<==", "<=").replace(">==", ">=")
-    try:
-        tree = ast.parse(text.replace("^", "**").strip(), mode="eval").body
-    except (SyntaxError, RecursionError):
-        tree = None
-    if not isinstance(tree, ast.Compare) or not all(
-        isinstance(sign, ast.Eq | ast.LtE | ast.GtE) for sign in tree.ops
-    ):
-        raise ValueError(f"{where} cannot be read. Write one like a + b = 1 or a <= 2*b.")
-    found = []
-    sides = itertools.pairwise([tree.left, *tree.comparators])
-    for sign, (left, right) in zip(tree.ops, sides, strict=True):
-        small, large = (right, left) if isinstance(sign, ast.GtE) else (left, right)
-        excess = _compile(ast.BinOp(small, ast.Sub(), large), names, where)
-        found.append((excess, isinstance(sign, ast.Eq)))
-    return found
+def _brief(text: str) -> str:
+    return text if len(text) <= 200 else f"{text[:197]}..."
 
 
-def _compile(node: ast.expr, names: dict[str, int], where: str) -> _Expression:
-    if isinstance(node, ast.Constant) and type(node.value) in (int, float):
-        value = number(str(node.value), where)
-        return _Expression(lambda x: x.new_full((len(x),), value), 0)
-    if isinstance(node, ast.Name) and node.id in names:
-        column = names[node.id]
-        return _Expression(lambda x: x[:, column], 1)
-    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return _compile(ast.BinOp(ast.Constant(0), ast.Sub(), node.operand), names, where)
-    if not isinstance(node, ast.BinOp) or type(node.op) not in _OPERATORS:
+def _tokens(rule: str, factors: list[_Factor], where: str) -> list[_Token]:
+    """The one way to read the rule as terms and signs in turn.
+
+    A name may hold signs, as 2-propanol does, so several readings can be under way. Those that
+    reach the same place go on alike, and two are enough to show an ambiguity.
+    """
+    readings: dict[tuple[int, bool], list[list[_Token]]] = defaultdict(list, {(0, True): [[]]})
+    unread = rule
+    for state in itertools.product(range(len(rule)), (True, False)):
+        if earlier := readings.pop(state, [])[:2]:
+            start, wants_term = state
+            for token, length, then in _next(rule, start, wants_term, factors):
+                end = start + length + rule.startswith(" ", start + length)
+                readings[end, then] += [[*tokens, token] for tokens in earlier]
+            unread = rule[start:]
+    whole = readings[len(rule), False]
+    if len(whole) > 1:
+        same = next(i for i, (a, b) in enumerate(zip(*whole[:2], strict=False)) if a != b)
+        first, second = (_brief(" ".join(map(_shown, tokens[same:]))) for tokens in whole[:2])
         raise ValueError(
-            f"{where} uses {ast.unparse(node)!r}. Use numbers, + - * / ^ and the numeric factors: "
-            f"{', '.join(names)}."
+            f"{where} is ambiguous: it can mean {first} or {second}. For the arithmetic, put "
+            "round brackets around one of its terms. For the longer name, rename that factor."
         )
-    left, right = _compile(node.left, names, where), _compile(node.right, names, where)
-    apply = _OPERATORS[type(node.op)]
-    if isinstance(node.op, ast.Add | ast.Sub):
-        degree = max(left.degree, right.degree)
-    elif isinstance(node.op, ast.Mult) or (isinstance(node.op, ast.Div) and right.degree == 0):
-        degree = min(2, left.degree + right.degree)
-    else:
-        degree = 2 if left.degree or right.degree else 0
-    return _Expression(lambda x: apply(left.evaluate(x), right.evaluate(x)), degree)
+    if not whole:
+        raise ValueError(
+            f"{where} cannot be read from {_brief(unread)!r} on. Use numbers, + - * / ^, = <= >= "
+            f"and the numeric factors: {_brief(', '.join(factor.name for factor in factors))}."
+        )
+    return whole[0]
+
+
+def _next(
+    rule: str, start: int, wants_term: bool, factors: list[_Factor]
+) -> Iterator[tuple[_Token, int, bool]]:
+    """Each token that can stand at `start`, its length, and whether a term must follow it."""
+    if not wants_term:
+        if sign := _SIGN.match(rule, start):
+            yield sign[0].replace("**", "^"), len(sign[0]), sign[0] != ")"
+        return
+    if rule[start] in "-(":
+        yield rule[start].replace("-", _NEGATION), 1, True
+    if number := _NUMBER.match(rule, start):
+        yield float(number[0]), len(number[0]), False
+    for factor in factors:
+        if factor.name and rule.startswith(factor.name, start):
+            yield factor, len(factor.name), False
+
+
+def _shown(token: _Token) -> str:
+    if isinstance(token, _Factor):
+        return f"[{token.name}]"
+    return token.replace(_NEGATION, "-") if isinstance(token, str) else f"{token:g}"
+
+
+def _comparisons(tokens: list[_Token], where: str) -> Iterator[tuple[_Postfix, bool]]:
+    """Each comparison as an expression that must be at most 0, or exactly 0."""
+    places = [i for i, token in enumerate(tokens) if token in _COMPARISONS]
+    if not places:
+        raise ValueError(f"{where} compares nothing. Write one like a + b = 1 or a <= 2*b.")
+    ends = itertools.pairwise([-1, *places, len(tokens)])
+    sides = [_postfix(tokens[before + 1 : after], where) for before, after in ends]
+    for place, (left, right) in zip(places, itertools.pairwise(sides), strict=True):
+        small, large = (right, left) if tokens[place] == ">=" else (left, right)
+        yield [*small, *large, "-"], tokens[place] in ("=", "==")
+
+
+def _postfix(tokens: list[_Token], where: str) -> _Postfix:
+    """The shunting-yard algorithm, which needs no recursion however long the rule is."""
+    done: _Postfix = []
+    waiting: list[str] = []
+    for token in tokens:
+        if not isinstance(token, str):
+            done.append(token)
+            continue
+        # Signs that stand before their operand wait for it, and powers group from the right.
+        if token not in ("(", _NEGATION, "^"):
+            while waiting and _PRECEDENCE[waiting[-1]] >= _PRECEDENCE.get(token, 1):
+                done.append(waiting.pop())
+        if token == ")" and waiting[-1:] == ["("]:
+            waiting.pop()
+        elif token == ")":
+            raise ValueError(f"{where} closes a bracket that is not open. Pair its brackets.")
+        else:
+            waiting.append(token)
+    if "(" in waiting:
+        raise ValueError(f"{where} leaves a bracket open. Pair its brackets.")
+    return [*done, *reversed(waiting)]
+
+
+def _degree(expression: _Postfix) -> int:
+    """0 for a constant, 1 if it is linear in the factors, and more for anything else."""
+    stack: list[int] = []
+    for token in expression:
+        if not isinstance(token, str):
+            stack.append(isinstance(token, _Factor))
+        elif token != _NEGATION:
+            right, left = stack.pop(), stack.pop()
+            degrees = {"*": left + right, "/": left + 2 * right, "^": 2 * (left + right)}
+            stack.append(degrees.get(token, max(left, right)))
+    return stack[0]
+
+
+def _evaluate(expression: _Postfix, x: Tensor) -> Tensor:
+    stack: list[Tensor] = []
+    for token in expression:
+        if isinstance(token, _Factor):
+            stack.append(x[:, token.column])
+        elif not isinstance(token, str):
+            stack.append(x.new_full((len(x),), token))
+        elif token == _NEGATION:
+            stack.append(-stack.pop())
+        else:
+            right, left = stack.pop(), stack.pop()
+            stack.append(_OPERATORS[token](left, right))
+    return stack[0]

@@ -197,6 +197,7 @@ def test_compare(eluder):
         ("fit --config psrl_riverswim --trainer.accumulate_grad_batches 2", "one episode"),
         ("fit --config psrl_riverswim --env.type FrozenLake-v1 --env.map_name 5x5", "5x5"),
         ("compare psrl_lqr --trainer.max_time 00:00:01:00", "uses no Trainer"),
+        ("fit --config psrl_lqr --steps 2 --trainer.max_steps 3", "Pass one of them"),
         ("compare design", "only agents"),
     ],
 )

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from ..._rollout.comparison import compare
 from ..._rollout.result import weakest_kind
-from ..inputs.config import Config, quiet_lightning
+from ..inputs.config import Config, overrides_of, quiet_lightning
 from ..inputs.experiment import build_agent, build_env, find_config
 from ..output import Report, check_destination, deliver
 
@@ -23,16 +23,16 @@ def run(options: Namespace) -> None:
     if len(set(names)) < len(names):
         raise ValueError("A config is named twice. Name each once.")
     with quiet_lightning():
-        configs = [Config(path, options.overrides).values for path in paths]
+        configs = [Config(path, overrides_of(options)).values for path in paths]
     for name, config in zip(names, configs, strict=True):
         if config["agent"] is None:
             raise ValueError(f"{name} describes a design, but only agents can be compared.")
         if config["env"] != configs[0]["env"]:
             raise ValueError(f"{name} and {names[0]} have different envs. Give them the same one.")
     lengths = {config["trainer.max_steps"] for config in configs}
-    if options.steps is None and (len(lengths) > 1 or min(lengths) < 1):
+    if len(lengths) > 1 or min(lengths) < 1:
         raise ValueError("The configs do not agree on one trainer.max_steps. Pass --steps.")
-    episodes = options.steps or lengths.pop()
+    episodes = lengths.pop()
     makers = [functools.partial(build_agent, config["agent"]) for config in configs]
     agents = dict(zip(names, makers, strict=True))
     env = functools.partial(build_env, configs[0]["env"])

@@ -21,7 +21,7 @@ from ..._util.checks import as_count
 from ..._util.errors import warn
 from ...training import AgentModule, DesignModule
 from ..figures import draw_ascent
-from ..inputs.config import Config, quiet_lightning
+from ..inputs.config import Config, overrides_of, quiet_lightning
 from ..inputs.experiment import build, build_agent, build_env, find_config
 from ..output import SUMMARY, Report, check_destination, deliver, in_turn
 
@@ -103,8 +103,7 @@ def _build(config: Config) -> AgentModule | DesignModule:
 
 
 def _read(options: Namespace) -> Config:
-    flags = {"--seed": options.seed, "--trainer.max_steps": options.steps}
-    overrides = [f"{flag}={value}" for flag, value in flags.items() if value is not None]
+    overrides = overrides_of(options) + [f"--seed={options.seed}"] * (options.seed is not None)
     saved = None
     if options.resume:
         if options.out is None or not (options.out / _CONFIG).is_file():
@@ -115,7 +114,7 @@ def _read(options: Namespace) -> Config:
     path = saved if options.config is None else find_config(options.config)
     if path is None:
         raise ValueError("Pass --config, with a file or a name such as psrl_riverswim.")
-    config = Config(path, [*options.overrides, *overrides])
+    config = Config(path, overrides)
     if saved is not None and (before := Config(saved).experiment()) != config.experiment():
         changed = ", ".join(k for k, value in config.experiment().items() if value != before[k])
         raise ValueError(

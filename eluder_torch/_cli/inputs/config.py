@@ -53,6 +53,15 @@ def quiet_lightning() -> Iterator[None]:
                 logger.setLevel(level)
 
 
+def overrides_of(options: argparse.Namespace) -> list[str]:
+    """Those of the command line, with --steps as one more."""
+    if options.steps is None:
+        return list(options.overrides)
+    if any(override.startswith("--trainer.max_steps=") for override in options.overrides):
+        raise ValueError("--steps is --trainer.max_steps by another name. Pass one of them.")
+    return [*options.overrides, f"--trainer.max_steps={options.steps}"]
+
+
 class Config:
     """`trainer` is Lightning's. The other sections are plain data, which `experiment` builds."""
 

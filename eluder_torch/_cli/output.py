@@ -86,6 +86,11 @@ def require_writable(out: Path, folder: Path) -> None:
         raise ValueError(f"--out is {out}, but {existing} is not a writable folder.")
 
 
+def require_out(options: Namespace) -> None:
+    if options.overwrite and options.out is None:
+        raise ValueError("--overwrite replaces what is in --out. Pass --out too, or drop it.")
+
+
 def in_turn(path: Path) -> AbstractContextManager[None]:
     waiting = f"eluder: waiting for another command to finish with {printable(str(path))}"
     return locked(path, lambda: print(waiting, file=sys.stderr, flush=True))
@@ -95,6 +100,7 @@ def check_destination(
     options: Namespace, names: Iterable[str], inputs: Iterable[Path | str | None]
 ) -> None:
     """Fail before the work is done, not after."""
+    require_out(options)
     if options.out is None:
         return
     require_writable(options.out, options.out)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_scalar_covariance
-from .._domain.box import Box
+from .._domain.box import Box, region_of
 from .._domain.point_set import PointSet, require_bounds_only
 from .._gain.functional import information_gain
 from .._io.states import require_stamp, stamped
@@ -60,7 +60,8 @@ class DesignModule(KeepsFloat64, SteppedModule):
         start = torch.rand(shape, generator=make_generator(seed), dtype=torch.float64)
         as_scalar_covariance(kernel, start)
         self._unit = PointSet(start, Box([0.0] * box.dim, [1.0] * box.dim), seed=seed)
-        self._box, self._rate = box, as_number(learning_rate, "learning_rate")
+        self._box, self._region = box, region_of(box)
+        self._rate = as_number(learning_rate, "learning_rate")
         # In a dict, so that the kernel is no submodule: it is neither trained nor recast.
         self._problem: dict[str, Any] = {
             "kernel": kernel,
@@ -77,7 +78,7 @@ class DesignModule(KeepsFloat64, SteppedModule):
         """
         unit = self._unit().double()
         lower, upper = self._box.lower.to(unit), self._box.upper.to(unit)
-        return self._box._between(lower, upper, unit)
+        return self._region.between(lower, upper, unit)
 
     @property
     def points(self) -> Tensor:

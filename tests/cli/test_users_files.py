@@ -229,6 +229,14 @@ def test_rows_are_added_before_an_end_mark(eluder):
     assert Path("r.csv").read_bytes() == b"b,yield\r\nx,1\r\ny,\r\n\x1a"
 
 
-def test_the_results_are_never_overwritten(eluder):
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("suggest f.yaml --target yield --size 1", "Pass --out too"),
+        ("design f.yaml --size 1", "Pass --out too"),
+        (adding("r.csv"), "only added to"),
+    ],
+)
+def test_overwrite_is_refused_where_it_would_do_nothing(eluder, line, message):
     save("r.csv", [HEADER, FIRST])
-    assert "only added to" in eluder.error(adding("r.csv"), "--overwrite")
+    assert message in eluder.error(line, "--overwrite")

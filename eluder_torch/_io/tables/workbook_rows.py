@@ -13,7 +13,7 @@ from typing import Any
 from xml.sax.saxutils import escape
 
 import openpyxl
-from openpyxl.packaging.relationship import get_dependents, get_rels_path
+from openpyxl.packaging.relationship import get_dependents
 from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter
 from openpyxl.worksheet.cell_range import CellRange
@@ -42,7 +42,8 @@ def extend_workbook(path: Path, copy: Path, sheet_name: str, rows: list[list[Cel
         if any(name.startswith("_xmlsignatures/") for name in old.namelist()):
             raise ValueError("new rows would void its digital signature")
         changed = {part: _extended_sheet(old.read(part), area, rows, formats)}
-        if (links := get_rels_path(part)) in old.namelist():
+        folder, _, name = part.rpartition("/")
+        if (links := f"{folder}/_rels/{name}.rels") in old.namelist():
             for link in get_dependents(old, links):
                 if link.Type.endswith("/table"):
                     changed[link.target] = _extended_table(old.read(link.target), area)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse, islice
 
 import numpy as np
 
@@ -139,7 +140,7 @@ def _why_no_numbers(table: Table, column: int) -> str | None:
     cells = table.columns[column]
     if not isinstance(cells, list):
         return None
-    present = [cell for cell in cells if not is_missing(cell)][:2000]
+    present = list(islice(filterfalse(is_missing, cells), 2000))
     if not present:
         return "empty"
     # A column that is mostly numbers is kept, so that its other cells are reported.

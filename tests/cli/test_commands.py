@@ -217,3 +217,20 @@ def test_imports_are_lazy(code, absent):
 )
 def test_a_memory_limit_reaches_the_search(eluder, command):
     assert "--memory-limit" in eluder.error(f"{command} --lengthscale 30 --memory-limit 1e3")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+def test_an_oversized_request_under_ulimit_gets_one_line(tmp_path):
+    np.save(tmp_path / "x.npy", rand(200_000, 3).numpy())
+    script = """if True:
+        import resource, sys, psutil
+        from eluder_torch._cli import main
+        from eluder_torch._cli.commands import design
+        most = psutil.Process().memory_info().vms + 10**9
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        sys.exit(main.main(sys.argv[1:]))"""
+    flags = ["--size", "2000", "--greedy", "--lengthscale", "0.01"]
+    line = [sys.executable, "-c", script, "design", tmp_path / "x.npy", *flags]
+    done = subprocess.run(line, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert "of memory" in done.stderr

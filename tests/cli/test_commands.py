@@ -233,4 +233,4 @@ def test_an_oversized_request_under_ulimit_gets_one_line(tmp_path):
     line = [sys.executable, "-c", script, "design", tmp_path / "x.npy", *flags]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert "of memory" in done.stderr
+    assert "GB of memory" in done.stderr

@@ -12,8 +12,7 @@ from gymnasium.wrappers import Autoreset
 from torch import Tensor
 
 from .._neural.bonus import ExplorationBonus
-from .._util.errors import warn
-from ._mixin import BonusMixin, Encoder
+from ._mixin import BonusMixin, Encoder, Scale
 from ._spec import recorded, restored
 
 
@@ -30,7 +29,8 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
         encoder: From a batch of observations, as tensors, to features (envs, dim). It runs without
             gradients, and an `nn.Module` in evaluation mode on its own device. By default
             observations are flattened, and discrete ones are one-hot.
-        scale: The weight of the bonus.
+        scale: The weight of the bonus in the reward, or a function that gives it from the number
+            of steps taken so far.
         keep: How many steps' observations to keep for `rebuild`.
 
     Examples:
@@ -48,7 +48,7 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
         bonus: ExplorationBonus,
         encoder: Encoder | None = None,
         *,
-        scale: float = 1.0,
+        scale: Scale = 1.0,
         keep: int = 0,
     ) -> None:
         if not isinstance(env, gymnasium.Env):
@@ -57,13 +57,14 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
                 "SB3BonusReward for many environments."
             )
         bonus, encoder = restored(bonus, "bonus"), restored(encoder, "encoder")
+        scale = restored(scale, "scale")
         gymnasium.Wrapper.__init__(self, env)
         self._set_up_bonus(env.observation_space, 1, bonus, encoder, scale, keep)
         RecordConstructorArgs.__init__(
             self,
             bonus=recorded(bonus),
             encoder=recorded(encoder),
-            scale=self.scale,
+            scale=recorded(scale) if callable(scale) else self.scale,
             keep=self._kept.maxlen,
             _disable_deepcopy=True,
         )
@@ -78,20 +79,18 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        self._before_step()
         resetting = _is_about_to_reset(self.env)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        done = bool(terminated or truncated)
-        if self._ended and not (done or resetting):
-            warn(
-                f"env is {self.env}, which went on after an episode's end with no reset. If this "
-                "step only reset it, the bonus is not earned. Call reset, or put BonusReward "
-                "inside the wrapper that resets."
+        if self._ended and not resetting:
+            raise gymnasium.error.ResetNeeded(
+                f"env is {self.env}, whose episode has ended. Call reset, or put BonusReward "
+                "inside the wrapper that resets, so that a reset is not paid as a step."
             )
-        self._ended = done
+        self._before_step()
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        done = self._ended = bool(terminated or truncated)
         bonus = self._score([observation], np.array([done]), np.array([not resetting])).item()
         info = {**info, "bonus": bonus, "extrinsic_reward": float(reward)}
-        return observation, float(reward) + self.scale * bonus, terminated, truncated, info
+        return observation, float(reward) + self._weight * bonus, terminated, truncated, info
 
 
 def _is_about_to_reset(env: gymnasium.Env[Any, Any]) -> bool:
@@ -114,7 +113,8 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
         bonus: An `ExplorationBonus` whose `envs` is the number of environments.
         encoder: From a batch of observations, as tensors, to features (envs, dim). By default
             observations are flattened, and discrete ones are one-hot.
-        scale: The weight of the bonus in the reward.
+        scale: The weight of the bonus in the reward, or a function that gives it from the number
+            of steps taken so far in all the environments.
         keep: How many steps' observations to keep for `rebuild`.
 
     Examples:
@@ -132,7 +132,7 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
         bonus: ExplorationBonus,
         encoder: Encoder | None = None,
         *,
-        scale: float = 1.0,
+        scale: Scale = 1.0,
         keep: int = 0,
     ) -> None:
         if not isinstance(env, VectorEnv):

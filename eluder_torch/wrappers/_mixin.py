@@ -2,7 +2,6 @@
 
 import copy
 import reprlib
-import warnings
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -18,9 +17,10 @@ from .._neural.bonus import ExplorationBonus
 from .._neural.isolation import evaluating
 from .._util.checks import as_count, as_number, as_tensor
 from .._util.modes import detached
-from ._outside import callers, is_monitor, take_stray_scales
+from ._outside import monitor_outside
 
 Encoder: TypeAlias = Callable[[Any], Any]
+Scale: TypeAlias = float | Callable[[int], float]
 
 
 class BonusMixin:
@@ -32,7 +32,7 @@ class BonusMixin:
         envs: int,
         bonus: ExplorationBonus,
         encoder: Encoder | None,
-        scale: float,
+        scale: Scale,
         keep: int,
     ) -> None:
         if not isinstance(bonus, ExplorationBonus):
@@ -57,11 +57,13 @@ class BonusMixin:
         elif not callable(encoder):
             raise TypeError(f"encoder is {reprlib.repr(encoder)}. Pass a function or an nn.Module.")
         self._bonus, self._encoder, self._encoded_space = bonus, encoder, space
+        self._steps = 0
         self.scale = scale
         # Each step's observations, done and active, with one entry for each environment.
         self._kept: deque[tuple[Any, ...]] = deque(maxlen=as_count(keep, "keep"))
         self._mark, self._left_mark = object(), bonus._episodes_of
-        self._warned = False
+        self._looked = False
+        self._monitor: str | None = None
 
     @property
     def bonus(self) -> ExplorationBonus:
@@ -70,29 +72,32 @@ class BonusMixin:
 
     @property
     def scale(self) -> float:
-        """The weight of the bonus in the reward. Set it to anneal, here or on an outer wrapper."""
+        """The weight of the bonus in the next reward. Set it to a number or a schedule."""
+        if callable(self._scale):
+            found = self._scale(self._steps)
+            return as_number(found, f"scale({self._steps})", allow_zero=True)
         return self._scale
 
     @scale.setter
-    def scale(self, value: float) -> None:
-        self._scale = as_number(value, "scale", allow_zero=True)
+    def scale(self, value: Scale) -> None:
+        self._scale = value if callable(value) else as_number(value, "scale", allow_zero=True)
 
     def _before_step(self) -> None:
-        """Take up a new scale, and object to stacks that would give wrong numbers."""
-        for scale in take_stray_scales(self):
-            self.scale = scale
+        """Refuse what would give wrong numbers, while the environment has not yet moved."""
+        self._weight = self.scale
+        if not self._looked:
+            self._looked, self._monitor = True, monitor_outside()
+        if self._monitor and self._weight:
+            self._looked, ours = False, type(self).__name__  # the user may now wrap it otherwise
+            raise ValueError(
+                f"{self._monitor} is outside {ours}, so its episode returns would include the "
+                f"bonus. Put it inside {ours}. Stable-Baselines3 adds a Monitor outside an "
+                "environment that has none."
+            )
         if self.bonus._episodes_of is not self._left_mark:
             raise ValueError(
                 "bonus is episodic, and another wrapper has used it during this one's episode. "
                 "Give each wrapper its own ExplorationBonus, the one for evaluation too."
-            )
-        if self.scale and not self._warned and (monitors := list(filter(is_monitor, callers()))):
-            self._warned = True
-            ours, theirs = type(self).__name__, type(monitors[0]).__name__
-            warnings.warn(
-                f"{theirs} is outside {ours}, so the episode returns that it reports include the "
-                f"bonus. For the task's own returns, put the monitor inside {ours}.",
-                stacklevel=3,
             )
 
     def _score(
@@ -105,6 +110,7 @@ class BonusMixin:
         bonuses: Tensor = self.bonus(features, done, counted)
         if self.bonus.memory == "episodic":
             self.bonus._episodes_of = self._left_mark = None if done.all() else self._mark
+        self._steps += int(active.sum()) if active is not None else len(done)
         if self._kept.maxlen:
             # Copied, since environments may write the next observation over this one.
             stepped = np.ones(len(done), bool) if active is None else active.copy()
@@ -112,7 +118,7 @@ class BonusMixin:
         return bonuses.cpu().numpy()
 
     def _with_bonuses(self, rewards: np.ndarray, bonuses: np.ndarray) -> np.ndarray:
-        return np.asarray(rewards + self.scale * bonuses, np.result_type(rewards, np.float32))
+        return np.asarray(rewards + self._weight * bonuses, np.result_type(rewards, np.float32))
 
     def _start_episodes(self, which: np.ndarray | None = None) -> None:
         if self.bonus.memory == "episodic":

@@ -4,7 +4,7 @@ import reprlib
 from typing import Any
 
 from .._neural.bonus import ExplorationBonus
-from ._mixin import BonusMixin, Encoder
+from ._mixin import BonusMixin, Encoder, Scale
 
 try:
     from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
@@ -30,7 +30,8 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
         bonus: An `ExplorationBonus` whose `envs` is the number of environments.
         encoder: From a batch of observations, as tensors, to features (envs, dim). By default
             observations are flattened, and discrete ones are one-hot.
-        scale: The weight of the bonus in the reward.
+        scale: The weight of the bonus in the reward, or a function that gives it from the number
+            of steps taken so far in all the environments.
         keep: How many steps' observations to keep for `rebuild`.
 
     Examples:
@@ -47,7 +48,7 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
         bonus: ExplorationBonus,
         encoder: Encoder | None = None,
         *,
-        scale: float = 1.0,
+        scale: Scale = 1.0,
         keep: int = 0,
     ) -> None:
         if not isinstance(env, VecEnv):
@@ -63,8 +64,11 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
         self._start_episodes()
         return observations
 
-    def step_wait(self) -> Any:
+    def step_async(self, actions: Any) -> None:
         self._before_step()
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> Any:
         observations, rewards, done, infos = self.venv.step_wait()
         reached = [
             info["terminal_observation"] if done[index] else _item(observations, index)

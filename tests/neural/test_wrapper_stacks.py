@@ -173,35 +173,38 @@ families = pytest.mark.parametrize(("make", "outer", "monitor"), FAMILIES)
 
 
 @families
-def test_scale_assigned_on_an_outer_wrapper_counts(make, outer, monitor):
-    ours = counting(make())
-    env = outer(outer(ours))
-    env.scale = 3
+def test_a_schedule_is_given_the_steps_so_far(make, outer, monitor):
+    ours = counting(make(), lambda steps: steps)
+    env, count = outer(ours), getattr(ours, "num_envs", 1)
     env.reset()
-    assert rewards(env, 1) == [2]
-    ours.scale = 4
-    assert rewards(env, 1) == [1]
-    env.scale = -1
-    with pytest.raises(ValueError, match="scale is -1"):
+    assert rewards(env, 3) == approx(count * np.arange(3) * BONUSES - 1)
+    assert ours.scale == 3 * count
+    ours.scale = lambda steps: -1
+    env.reset()
+    with pytest.raises(ValueError, match=rf"scale\({3 * count}\) is -1"):
         rewards(env, 1)
-    env.scale = 0
-    assert (rewards(env, 1), ours.scale) == ([-1], 0)
+    ours.scale = 4
+    assert rewards(env, 1) == [3]
+
+
+def test_outer_wrappers_are_left_alone_and_set_wrapper_attr_reaches_the_scale():
+    env = gymnasium.Wrapper(gymnasium.Wrapper(counting(car())))
+    env.reset()
+    env.set_wrapper_attr("scale", 3)
+    env.scale = 10
+    assert (rewards(env, 1), vars(env)["scale"]) == ([2], 10)
 
 
 @pytest.mark.parametrize("each", [True, False])
 def test_scale_set_by_stable_baselines_calls_counts(each):
-    inner = DummyVecEnv([lambda: gymnasium.Wrapper(counting(car())) if each else car()] * 2)
+    inner = DummyVecEnv([lambda: counting(car()) if each else car()] * 2)
     envs = VecCheckNan(inner if each else counting(inner))
     envs.reset()
     envs.set_attr("scale", 3)
     assert rewards(envs, 1) == [2]
     envs.env_method("set_wrapper_attr", "scale", 4)
     assert (rewards(envs, 1), envs.get_attr("scale"), envs.has_attr("scale")) == ([1], [4, 4], True)
-    if each:
-        envs.scale = 0
-        with pytest.raises(ValueError, match=r"VecCheckNan.*set_attr\('scale', 0\)"):
-            rewards(envs, 1)
-    else:
+    if not each:
         with pytest.raises(ValueError, match="one scale"):
             envs.set_attr("scale", 0, indices=1)
 
@@ -221,16 +224,39 @@ def test_the_scale_of_another_wrapper_stays_its_own():
 
 
 @families
-def test_a_monitor_inside_reports_the_tasks_return_and_one_outside_warns(make, outer, monitor):
+def test_a_monitor_inside_reports_the_tasks_return_and_one_outside_is_refused(make, outer, monitor):
     inside, outside = outer(counting(monitor(make()))), monitor(outer(counting(make())))
     inside.reset()
     rewards(inside, 2)
     info = inside.step(0 if make is car else np.zeros(2, int))[-1]
     assert np.all((info[0] if isinstance(info, list) else info)["episode"]["r"] == -3)
     outside.reset()
-    with pytest.warns(UserWarning, match=f"{monitor.__name__} is outside .* inside") as caught:
-        rewards(outside, 3)
-    assert len(caught) == 1
+    for _ in range(2):
+        with pytest.raises(ValueError, match=f"{monitor.__name__} is outside .* inside"):
+            rewards(outside, 1)
+
+
+def test_statistics_outside_are_refused_before_the_car_moves_unless_there_is_no_bonus():
+    ours = BonusReward(car(200), et.ExplorationBonus(2, noise=0.1))
+    env = single.RecordEpisodeStatistics(ours)
+    start = env.reset(seed=0)[0]
+    with pytest.raises(ValueError, match="RecordEpisodeStatistics is outside BonusReward"):
+        env.step(0)
+    assert env.unwrapped.state == approx(start)
+    ours.scale = 0
+    rewards(env, 200)
+    assert list(env.return_queue) == [-200]
+    env.reset()
+    ours.scale = 1
+    with pytest.raises(ValueError, match="is outside"):
+        env.step(0)
+    assert rewards(ours, 1)[0] > -1
+
+
+def test_the_monitor_that_stable_baselines_adds_is_refused_with_a_remedy_that_works():
+    with pytest.raises(ValueError, match="adds a Monitor outside"):
+        learner(counting(car())).learn(3)
+    assert learner(counting(Monitor(car()))).learn(3).ep_info_buffer[0]["r"] == -3
 
 
 @pytest.mark.parametrize(
@@ -262,7 +288,7 @@ def test_orders_that_cannot_work_are_named():
 
     env = counting(Restarting(car()))
     env.reset()
-    with pytest.warns(et.EluderWarning, match="BonusReward inside the wrapper that resets"):
+    with pytest.raises(gymnasium.error.ResetNeeded, match="inside the wrapper that resets"):
         rewards(env, 4)
     env = counting(vector.DictInfoToList(SyncVectorEnv([car])))
     env.reset()
@@ -310,6 +336,13 @@ def test_a_spec_with_the_wrapper_goes_to_json_and_back():
     ours["kwargs"]["bonus"]["format_version"] += 1
     with pytest.raises(ValueError, match="The saved spec"):
         gymnasium.make(EnvSpec.from_json(json.dumps(saved)))
+
+
+def test_a_spec_holds_a_schedule_and_its_json_asks_for_it():
+    env = BonusReward(car(), et.ExplorationBonus(2, noise=1), scale=lambda steps: 7 + steps)
+    assert gymnasium.make(env.spec).scale == 7
+    with pytest.raises(ValueError, match=r"scale was a function.*kwargs\['scale'\]"):
+        gymnasium.make(EnvSpec.from_json(env.spec.to_json()))
 
 
 def test_an_encoder_that_json_left_out_is_asked_for():

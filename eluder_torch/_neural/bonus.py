@@ -95,7 +95,9 @@ class ExplorationBonus(nn.Module):
     """
 
     _version = FORMAT_VERSION
-    _episodes_of: object = None  # marks the wrapper whose unfinished episodes are in the history
+    # By these a wrapper notices what others do to the history.
+    _writer: object = None  # the mark of the wrapper that added to it last
+    _replacements = 0  # how often it was emptied, rebuilt or loaded
     _warned = False
 
     @detached
@@ -241,6 +243,7 @@ class ExplorationBonus(nn.Module):
         everything = torch.ones(self._histories, dtype=torch.bool)
         mask = everything if which is None else _as_mask(which, "which", (self.envs,), self._late)
         self._roots.forget(mask if mask.is_cpu else mask.to(self._totals.device))
+        self._replacements += 1
 
     @_guarded
     def rebuild(
@@ -383,6 +386,7 @@ class ExplorationBonus(nn.Module):
         if len(saved) == len(names):
             *terms, self._totals = self._checked_state(saved)
             self._roots.set_terms(*terms)
+            self._replacements += 1
 
     def _checked_state(self, saved: dict[str, Tensor]) -> list[Tensor]:
         state = base, left, right, totals = [saved[name] for name in _STATE]

@@ -1,6 +1,7 @@
 """The bonus as Gymnasium wrappers."""
 
 import reprlib
+from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -8,15 +9,30 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import iterate
-from gymnasium.wrappers import Autoreset
+from gymnasium.wrappers import Autoreset, NormalizeObservation, vector
 from torch import Tensor
 
 from .._neural.bonus import ExplorationBonus
-from ._mixin import BonusMixin, Encoder, Scale
+from ._encoding import Encoder
+from ._mixin import BonusMixin, Scale
 from ._spec import recorded, restored
 
 
-class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
+def _layers(env: Any) -> Iterator[Any]:
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield env
+        env = env.env
+
+
+class _GymnasiumMixin(BonusMixin):
+    env: Any
+
+    def _has_moving_normalizer(self) -> bool:
+        kinds = NormalizeObservation, vector.NormalizeObservation
+        return any(isinstance(env, kinds) and env.update_running_mean for env in _layers(self.env))
+
+
+class BonusReward(_GymnasiumMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):
     """Add `scale` times the bonus of each observation that a step reaches to that step's reward.
 
     `info` gets "bonus", before scaling, and "extrinsic_reward". An episodic bonus starts afresh
@@ -26,12 +42,13 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
     Args:
         env: One environment.
         bonus: An `ExplorationBonus` with `envs=1`.
-        encoder: From a batch of observations, as tensors, to features (envs, dim). It runs without
+        encoder: From a batch of observations, as tensors, to features (n, dim). It runs without
             gradients, and an `nn.Module` in evaluation mode on its own device. By default
             observations are flattened, and discrete ones are one-hot.
         scale: The weight of the bonus in the reward, or a function that gives it from the number
             of steps taken so far.
-        keep: How many steps' observations to keep for `rebuild`.
+        keep: How many steps' observations to keep. A lifelong or shared history is rebuilt from
+            them when the encoder changes; with 0, such a change is refused.
 
     Examples:
         >>> import gymnasium
@@ -65,7 +82,7 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
             bonus=recorded(bonus),
             encoder=recorded(encoder),
             scale=recorded(scale) if callable(scale) else self.scale,
-            keep=self._kept.maxlen,
+            keep=self._history.keep,
             _disable_deepcopy=True,
         )
         self._ended = False
@@ -74,12 +91,12 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         result = self.env.reset(seed=seed, options=options)
-        self._start_episodes()
+        self._history.start_episodes()
         self._ended = False
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        resetting = _is_about_to_reset(self.env)
+        resetting = any(isinstance(env, Autoreset) and env.autoreset for env in _layers(self.env))
         if self._ended and not resetting:
             raise gymnasium.error.ResetNeeded(
                 f"env is {self.env}, whose episode has ended. Call reset, or put BonusReward "
@@ -93,15 +110,7 @@ class BonusReward(BonusMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConst
         return observation, float(reward) + self._weight * bonus, terminated, truncated, info
 
 
-def _is_about_to_reset(env: gymnasium.Env[Any, Any]) -> bool:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, Autoreset) and env.autoreset:
-            return True
-        env = env.env
-    return False
-
-
-class VectorBonusReward(BonusMixin, VectorWrapper):
+class VectorBonusReward(_GymnasiumMixin, VectorWrapper):
     """`BonusReward` for a Gymnasium vector environment, in any autoreset mode.
 
     With next-step autoreset, the step that only resets gets no bonus and is not remembered, and
@@ -111,11 +120,12 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
     Args:
         env: A `gymnasium.vector.VectorEnv`.
         bonus: An `ExplorationBonus` whose `envs` is the number of environments.
-        encoder: From a batch of observations, as tensors, to features (envs, dim). By default
+        encoder: From a batch of observations, as tensors, to features (n, dim). By default
             observations are flattened, and discrete ones are one-hot.
         scale: The weight of the bonus in the reward, or a function that gives it from the number
             of steps taken so far in all the environments.
-        keep: How many steps' observations to keep for `rebuild`.
+        keep: How many steps' observations to keep. A lifelong or shared history is rebuilt from
+            them when the encoder changes; with 0, such a change is refused.
 
     Examples:
         >>> import gymnasium
@@ -158,7 +168,7 @@ class VectorBonusReward(BonusMixin, VectorWrapper):
     ) -> tuple[Any, dict[str, Any]]:
         which = (options or {}).get("reset_mask")  # read first, since the environment pops it
         result = self.env.reset(seed=seed, options=options)
-        self._start_episodes(which)
+        self._history.start_episodes(which)
         self._resetting[slice(None) if which is None else which] = False
         return result
 

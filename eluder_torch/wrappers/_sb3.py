@@ -3,8 +3,11 @@
 import reprlib
 from typing import Any
 
+import numpy as np
+
 from .._neural.bonus import ExplorationBonus
-from ._mixin import BonusMixin, Encoder, Scale
+from ._encoding import Encoder
+from ._mixin import BonusMixin, Scale
 
 try:
     from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
@@ -28,11 +31,12 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
     Args:
         env: A `VecEnv`.
         bonus: An `ExplorationBonus` whose `envs` is the number of environments.
-        encoder: From a batch of observations, as tensors, to features (envs, dim). By default
+        encoder: From a batch of observations, as tensors, to features (n, dim). By default
             observations are flattened, and discrete ones are one-hot.
         scale: The weight of the bonus in the reward, or a function that gives it from the number
             of steps taken so far in all the environments.
-        keep: How many steps' observations to keep for `rebuild`.
+        keep: How many steps' observations to keep. A lifelong or shared history is rebuilt from
+            them when the encoder changes; with 0, such a change is refused.
 
     Examples:
         >>> from stable_baselines3.common.env_util import make_vec_env
@@ -61,7 +65,7 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
 
     def reset(self) -> Any:
         observations = self.venv.reset()
-        self._start_episodes()
+        self._history.start_episodes()
         return observations
 
     def step_async(self, actions: Any) -> None:
@@ -74,7 +78,7 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
             info["terminal_observation"] if done[index] else _item(observations, index)
             for index, info in enumerate(infos)
         ]
-        bonuses = self._score(reached, done)
+        bonuses = self._score(reached, done, np.ones_like(done))
         infos = [
             {**info, "bonus": float(bonus), "extrinsic_reward": float(reward)}
             for info, bonus, reward in zip(infos, bonuses, rewards, strict=True)
@@ -83,6 +87,10 @@ class SB3BonusReward(BonusMixin, VecEnvWrapper):
             # Replay buffers are filled from here, and not from what a step returns.
             normalizer.old_reward = self._with_bonuses(normalizer.old_reward, bonuses)
         return observations, self._with_bonuses(rewards, bonuses), done, infos
+
+    def _has_moving_normalizer(self) -> bool:
+        normalizer = unwrap_vec_normalize(self.venv)
+        return normalizer is not None and normalizer.norm_obs and normalizer.training
 
     def has_attr(self, attr_name: str) -> bool:
         return attr_name == "scale" or self.venv.has_attr(attr_name)

@@ -79,6 +79,30 @@ def deep_sea():
         )
 
 
+def sticky_door():
+    """A 6×6 grid where staying at the start pays 0.05. Going right from the first row's far corner
+    leads, one time in ten, into a room that pays 1 a step. All else is deterministic."""
+    moves, pay = np.zeros((37, 4, 37)), np.zeros((37, 4))
+    for line, column, action in np.ndindex(6, 6, 4):
+        reached = np.add((line, column), [(-1, 0), (1, 0), (0, -1), (0, 1)][action]).clip(0, 5)
+        moves[6 * line + column, action, reached @ (6, 1)] = 1
+    moves[5, 3, [5, 36]] = 0.9, 0.1
+    moves[36, :, 36], pay[36], pay[0, [0, 2]] = 1, 1, 0.05
+    return envs.TabularMDP(moves, pay, horizon=30)
+
+
+def door():
+    header("Sticky door", "Seeds", "Stuck after 300 episodes", "Median regret", "Worst")
+    for name, make in (("learned prior", PSRL.tabular), ("fixed prior", FIXED)):
+        found = et.compare({"": make}, sticky_door(), episodes=300, seeds=60, progress=False)
+        regret = torch.stack([one.regret for one in found.runs[""]])
+        stuck = regret[:, -20:].mean(1) > sticky_door().optimal_return / 2
+        totals = regret.sum(1)
+        for seeds in (15, 60):
+            figures = stuck[:seeds].sum(), totals[:seeds].median(), totals[:seeds].max()
+            row(name, seeds, *(f"{figure:.0f}" for figure in figures))
+
+
 class Judged(gym.Wrapper):
     """Gives each episode's policy its exact regret, from the table that the task publishes."""
 
@@ -196,6 +220,6 @@ def bandits():
 
 
 if __name__ == "__main__":
-    sections = {f.__name__: f for f in (tables, deep_sea, toy_text, pendulum, lqr, bandits)}
+    sections = {f.__name__: f for f in (tables, deep_sea, door, toy_text, pendulum, lqr, bandits)}
     for name in sys.argv[1:] or sections:
         sections[name]()

@@ -6,58 +6,45 @@ import numpy as np
 
 from .._rollout.agent import Array
 from .._rollout.tables import as_array
-from .._util.errors import warn
 
-
-class _Unset(tuple[float, float]):
-    """A default that can be told from the same range, passed."""
-
-
-GROWING_RANGE = _Unset((0.0, 1.0))
+_SIGMAS = 5  # standard errors by which a mean must pass the range before noise is ruled out
 
 
 class RewardRange:
-    """Bounds on the mean rewards. Noise may pass them, so only a clear breach gets a warning."""
+    """Bounds on the mean rewards: the user's, or else (0, 1) widened to fit the data."""
 
-    def __init__(self, value: tuple[float, float], noise_std: float | None = None) -> None:
-        ends = as_array(value, "reward_range")
+    def __init__(self, value: tuple[float, float] | None, noise_std: float | None = None) -> None:
+        ends = as_array((0, 1) if value is None else value, "reward_range")
         if ends.shape != (2,) or ends[0] >= ends[1]:
             raise ValueError(f"reward_range is {value!r}. Pass (least, greatest), such as (0, 1).")
         self.low, self.high = ends.tolist()
-        self._grows = value is GROWING_RANGE
-        self._slack = max(0.9, 5 * (noise_std or 0.0))  # by which one reward may pass the range
-        self._moments: Array | None = np.zeros(3)  # count, sum and sum of squares, until it warns
+        self._given, self._noise_std = value is not None, noise_std or 0.0
+        self._moments = np.zeros(3)  # count, sum and sum of squares
 
     def cover(self, counts: Array, sums: Array) -> tuple[float, float]:
-        """Widen the default range to the mean rewards of these pairs, if they clearly leave it.
-
-        It depends on the data alone, so a resumed run finds the same range.
-        """
-        if self._grows:
-            self.low, self.high = GROWING_RANGE
-            means = sums[counts > 0] / counts[counts > 0]
-            sizes, totals = np.append(counts, counts.sum()), np.append(sums, sums.sum())
-            if (np.maximum(-totals, totals - sizes) > self._slack * np.sqrt(sizes)).any():
-                self.low, self.high = min(0.0, means.min().item()), max(1.0, means.max().item())
+        """Fit the default range to these pairs. It has no memory, so a resumed run agrees."""
+        if not self._given:
+            counts, sums = counts[counts > 0], sums[counts > 0]
+            means, errors = sums / counts, _SIGMAS * self._noise_std / np.sqrt(counts)
+            self.low = float(means[means + errors < 0].min(initial=0))
+            self.high = float(means[means - errors > 1].max(initial=1))
         return self.low, self.high
 
     def check(self, rewards: Array) -> None:
-        if self._moments is None:
+        """Refuse rewards that contradict the user's range by more than noise could."""
+        if not self._given:
             return
-        self._moments += len(rewards), rewards.sum(), rewards @ rewards
-        count, total, squares = self._moments.tolist()
-        mean, ends = total / count, f"({self.low:g}, {self.high:g})"
-        sampling_error = 5 * math.sqrt(max(squares / count - mean**2, 0) / count)
-        margin = sampling_error + 0.01 * (self.high - self.low)
-        if self._grows and (self.low, self.high) != GROWING_RANGE:
-            breach = f"reward_range was widened from (0, 1) to {ends} to fit the rewards so far"
-        elif count >= 20 and not self.low - margin <= mean <= self.high + margin:
-            breach = f"The rewards so far average {mean:.3g}, but reward_range is {ends}, so values"
-            breach += " are clipped to it" + " until enough steps have widened it" * self._grows
-        else:
-            return
-        self._moments = None
-        warn(f"{breach}. No guarantee holds. Pass the true range.")
+        moments = self._moments + np.array([len(rewards), rewards.sum(), rewards @ rewards])
+        count, total, squares = moments.tolist()
+        mean = total / count
+        error = math.sqrt(max(squares / count - mean**2, self._noise_std**2) / count)
+        margin = _SIGMAS * error + 0.01 * (self.high - self.low)
+        if count >= 20 and not self.low - margin <= mean <= self.high + margin:
+            raise ValueError(
+                f"reward_range is ({self.low:g}, {self.high:g}), but the rewards so far average "
+                f"{mean:.3g}, so values would be clipped. Pass the true range, or leave it out."
+            )
+        self._moments = moments
 
 
 def greedy(q: Array, rng: np.random.Generator) -> Array:

@@ -20,13 +20,6 @@ from ._planners import CrossEntropy, DynamicProgramming, Riccati
 from ._value_search import ValueSearch
 
 
-class _Unset(float):
-    """A default that can be told from the same number, passed."""
-
-
-_ONE = _Unset(1.0)
-
-
 class PSRL(EpisodicAgent):
     """Osband's Algorithm 1: draw one environment from the posterior, and follow its best policy.
 
@@ -66,8 +59,8 @@ class PSRL(EpisodicAgent):
         seed: int = 0,
         *,
         horizon: int | None = None,
-        concentration: float = _ONE,
-        reward_scale: float = _ONE,
+        concentration: float | None = None,
+        reward_scale: float | None = None,
         reward_noise: float | None = None,
         learn_prior: bool | None = None,
     ) -> "PSRL":
@@ -77,8 +70,8 @@ class PSRL(EpisodicAgent):
             env: An environment with discrete spaces.
             seed: Seeds the agent's own generator.
             horizon: The length of an episode; by default, the environment's limit or else 200.
-            concentration: The Dirichlet's total mass, spread evenly over the outcomes.
-            reward_scale: The prior spread of a mean reward around 0.
+            concentration: The Dirichlet's total mass, spread over the outcomes; 1 if not given.
+            reward_scale: The prior spread of a mean reward around 0; 1 if not given.
             reward_noise: The variance of the rewards' noise, if it is known. By default it is
                 learned.
             learn_prior: Whether to fit the prior to the task, as `TabularModel` describes. By
@@ -88,11 +81,11 @@ class PSRL(EpisodicAgent):
             An agent that has seen nothing yet.
         """
         if learn_prior is None:
-            learn_prior = concentration is reward_scale is _ONE and reward_noise is None
+            learn_prior = concentration is None and reward_scale is None and reward_noise is None
         model = TabularModel(
             env,
-            concentration=concentration,
-            reward_scale=reward_scale,
+            concentration=1.0 if concentration is None else concentration,
+            reward_scale=1.0 if reward_scale is None else reward_scale,
             reward_noise=reward_noise,
             learn_prior=learn_prior,
         )

@@ -209,7 +209,8 @@ def test_a_version_1_table_loads_whole(case):
 
 
 def test_a_version_1_table_gives_the_posterior_of_its_counts():
-    agent, _, stored = version_1("psrl-tabular")
+    stored, agent = version_1("psrl-tabular")[2], PSRL.tabular(river(), learn_prior=False)
+    agent.load_state_dict(stored)
     rng, masses = np.random.default_rng(0), stored["knowledge"]["outcomes"].numpy() + 1 / 4
     moves = np.mean([agent.model.sample(rng)[0] for _ in range(2000)], 0)
     assert moves == pytest.approx((masses / masses.sum(-1, keepdims=True))[..., :-1], abs=0.025)

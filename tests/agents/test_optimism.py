@@ -171,13 +171,6 @@ def test_practical_forms_learn_riverswim(make):
     assert regret[-10:].mean() < 0.3
 
 
-@pytest.mark.parametrize("make", [UCRLEluder.tabular, KOVI, FLSVI])
-def test_rewards_outside_their_range_get_a_warning(make):
-    env = gym.wrappers.TransformReward(envs.RiverSwim(), lambda reward: reward - 1)
-    with pytest.warns(et.EluderWarning, match="reward_range is .0, 1."):
-        et.run(make(env), env, episodes=1)
-
-
 def test_a_refit_leaves_a_centre_that_has_no_gradient():
     kind = et.GeneralizedLinearClass(lambda z: z**3, (1e-9, 3))
     x, y = torch.ones(1, 1).double(), torch.full((1, 1), 0.5).double()

@@ -1,5 +1,7 @@
 """Gymnasium's own tasks, with default settings."""
 
+import ast
+import inspect
 import re
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from pytest import approx
 import eluder_torch as et
 from eluder_torch._rollout.tables import action_values
 from eluder_torch.agents import FLSVI, KOVI, PSRL, TabularModel, Transitions, UCRLEluder
-from eluder_torch.agents._models.learned_prior import chance_deterministic, draw_transitions
+from eluder_torch.agents._models.learned_prior import draw_random_pairs, draw_transitions
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CLIFF = max(name for name in gym.registry if name.startswith("CliffWalking-"))
@@ -31,6 +33,43 @@ def test_psrl_finds_a_distant_reward_in_any_units(factor, offset):
     env = gym.wrappers.TransformReward(et.envs.DeepSea(6), lambda r: factor * r + offset)
     returns = et.run(PSRL.tabular(env), env, episodes=80).returns
     assert returns[-10:].median().item() == approx(0.99 * factor + 6 * offset)
+
+
+def sticky_door():
+    """A 6×6 grid where staying at the start pays 0.05. Going right from the first row's far corner
+    leads, one time in ten, into a room that pays 1 a step. All else is deterministic."""
+    moves, pay = np.zeros((37, 4, 37)), np.zeros((37, 4))
+    for row, column, action in np.ndindex(6, 6, 4):
+        reached = np.add((row, column), [(-1, 0), (1, 0), (0, -1), (0, 1)][action]).clip(0, 5)
+        moves[6 * row + column, action, reached @ (6, 1)] = 1
+    moves[5, 3, [5, 36]] = 0.9, 0.1
+    moves[36, :, 36], pay[36], pay[0, [0, 2]] = 1, 1, 0.05
+    return et.envs.TabularMDP(moves, pay, horizon=30)
+
+
+def opens_the_door(agent, env, seed, factor=1):
+    """Within 400 episodes. Staying at the start returns 1.5, and the best policy 16.6."""
+    blocks = (et.run(agent, env, episodes=20, seed=100 * seed + k).returns for k in range(20))
+    return any(returns.mean() > 8 * factor for returns in blocks)
+
+
+def test_psrl_keeps_trying_a_door_that_seldom_opens():
+    env = sticky_door()
+    assert sum(opens_the_door(PSRL.tabular(env, seed), env, seed) for seed in range(15)) >= 14
+
+
+@pytest.mark.parametrize("factor", [1, 1000])
+def test_psrl_returns_to_a_door_after_a_long_run_of_bad_luck(factor):
+    plain = sticky_door()
+    env = gym.wrappers.TransformReward(plain, lambda reward: factor * reward)
+    agent = PSRL.tabular(env, reward_scale=factor, learn_prior=True)
+    states, actions = np.divmod(np.arange(144), 4)
+    tries = np.where(states == 0, 50_000, 400)
+    tries[5 * 4 + 3] = 15
+    reached = plain._successors[states, actions, 0]  # the likeliest, so the door stayed shut
+    columns = states, actions, factor * plain._rewards[states, actions], reached, states < 0
+    agent.model.update(Transitions(*(column.repeat(tries) for column in columns)))
+    assert opens_the_door(agent, env, 0, factor)
 
 
 def test_one_failed_try_does_not_close_the_way_forward():
@@ -54,8 +93,22 @@ def test_rounding_is_told_from_noise(rewards, constant):
     model, zeros = TabularModel(et.envs.RiverSwim(2), learn_prior=True), np.zeros(50, int)
     model.update(Transitions(zeros, zeros, rewards, zeros, zeros > 0))
     rng = np.random.default_rng(0)
-    drawn = [model.sample(rng)[1][0, 0] for _ in range(20)]
-    assert (len(set(drawn)) < 20) == constant  # about half take the task for deterministic
+    stays = [model.sample(rng)[0][0, 0, 0] == 1 for _ in range(40)]
+    assert (np.mean(stays) > 0.8) == constant  # a pair whose pay varies is random in every way
+
+
+def test_passing_the_displayed_defaults_changes_nothing():
+    env = et.envs.TabularMDP(np.ones((1, 3, 1)), [[-5.0, -2.0, -7.0]], horizon=20)
+    for make in (PSRL.tabular, UCRLEluder.tabular, KOVI, FLSVI):
+        shown = list(inspect.signature(make).parameters.values())[1:]
+        typed = {each.name: ast.literal_eval(repr(each.default)) for each in shown}
+        found = [et.run(make(env, **given), env, episodes=8) for given in ({}, typed)]
+        assert torch.equal(found[0].returns, found[1].returns)
+        if make == PSRL.tabular:
+            draws = [
+                make(env, **given).model.sample(np.random.default_rng(0)) for given in ({}, typed)
+            ]
+            assert np.array_equal(draws[0][1], draws[1][1])
 
 
 @pytest.mark.parametrize("setting", ["concentration", "reward_scale"])
@@ -65,16 +118,33 @@ def test_a_setting_that_is_passed_fixes_the_prior_whatever_its_value(setting):
     assert torch.equal(*(et.run(agent, env, episodes=8).regret for agent in agents))
 
 
-def test_the_odds_of_a_deterministic_task():
-    assert chance_deterministic(np.array([0, 1, 1])) == 0.5
-    assert chance_deterministic(np.array([2, 5])) == approx(1 / (1 + 0.95 * 0.92))
+@pytest.mark.parametrize(
+    ("mass", "repeats"), [(1, [1, 1, 1 / 2, 1 / 5]), (2, [1, 1, 1 / 3, 1 / 15])]
+)
+def test_random_pairs_follow_bayes_rule(mass, repeats):
+    visits, rng = np.array([0, 1, 2, 5, 9]), np.random.default_rng(0)
+    kinds = np.array([(*kind, 1) for kind in np.ndindex(2, 2, 2, 2)])  # the last pair has varied
+    shares, count = np.linspace(0, 1, 11)[:, None], kinds.sum(1)
+    prior = (shares**count * (1 - shares) ** (5 - count)).sum(0)
+    posterior = prior * np.prod(np.array(repeats) ** kinds[:, :4], 1)
+    drawn = [draw_random_pairs(visits, visits == 9, mass, rng) for _ in range(3000)]
+    assert np.mean(drawn, 0) == approx(posterior @ kinds / posterior.sum(), abs=0.03)
+
+
+@pytest.mark.parametrize("width", [4, 90])
+def test_a_deterministic_pair_has_one_outcome(width):
+    outcomes, random = np.zeros((4, width)), np.array([False, False, True, True])
+    outcomes[::2, 1] = 2
+    drawn = draw_transitions(outcomes, random, 1.0, np.random.default_rng(0))
+    assert (drawn[0, 1], drawn[1].max()) == (1, 1)
+    assert drawn.sum(1) == approx(1)
 
 
 @pytest.mark.parametrize(("width", "mass"), [(4, 1.5), (90, 1.5), (4, 0.1)])
 def test_transitions_follow_their_dirichlet(width, mass):
     outcomes = np.zeros((3000, width))
     outcomes[:1500, :2] = 3, 1  # the other pairs are untried
-    drawn = draw_transitions(outcomes, mass, np.random.default_rng(0))
+    drawn = draw_transitions(outcomes, np.ones(3000, bool), mass, np.random.default_rng(0))
     even = (4 * width / 3000) ** 2
     share = (1500 + even) / (3000 + width * even)
     tried = scipy.stats.beta(3 + mass * share, 1 + mass * (1 - share))
@@ -94,22 +164,13 @@ def test_a_large_sparse_table_has_the_values_of_plain_induction():
         value = expected.max(1)
 
 
-def test_a_state_keeps_the_kind_of_prior_that_it_was_saved_with():
-    env = et.envs.RiverSwim()
-    for learns in (True, False):
-        saved, other = (PSRL.tabular(env, learn_prior=flag) for flag in (learns, not learns))
-        et.run(saved, env, episodes=3)
-        other.load_state_dict(saved.state_dict())
-        first, second = (et.run(agent, env, episodes=5).regret for agent in (saved, other))
-        assert first.tolist() == second.tolist()
-
-
-def test_the_first_stored_state_with_a_learned_prior_still_loads():
+def test_a_stored_state_with_a_learned_prior_loads_whole():
     stored = torch.load(FIXTURES / "agents-v1-learned-prior.pt", weights_only=True)
-    agent = PSRL.tabular(et.envs.RiverSwim(3, 4), learn_prior=False)
+    agent = PSRL.tabular(et.envs.RiverSwim(3, 4))
     agent.load_state_dict(stored)
-    knowledge = agent.state_dict()["knowledge"]
-    assert (knowledge["learns_prior"], knowledge["visits"].sum()) == (True, 5 * 4)
+    for key, value in agent.state_dict()["knowledge"].items():
+        torch.testing.assert_close(value, stored["knowledge"][key], rtol=0, atol=0)
+    assert agent.metrics() == approx({"information_gain": np.log(20 * 2), "width": 0.25})
 
 
 PRACTICAL = [
@@ -123,28 +184,22 @@ PRACTICAL = [
 def test_optimistic_agents_tell_negative_rewards_apart(make):
     env = et.envs.TabularMDP(np.ones((1, 3, 1)), [[-5.0, -2.0, -7.0]], horizon=10)
     agent = make(env)
-    with pytest.warns(et.EluderWarning, match="widened"):
-        assert et.run(agent, env, episodes=12).returns[-3:].tolist() == [-20] * 3
+    assert et.run(agent, env, episodes=12).returns[-3:].tolist() == [-20] * 3
     resumed = make(env)
     resumed.load_state_dict(agent.state_dict())
-    with pytest.warns(et.EluderWarning, match=r"widened from \(0, 1\) to \(-7, 1\)"):
-        assert et.run(resumed, env, episodes=1).returns.item() == -20
+    assert et.run(resumed, env, episodes=1).returns.item() == -20
     et.run(agent, env, episodes=1)
     assert resumed.metrics() == agent.metrics()
 
 
-@pytest.mark.parametrize(
-    ("rewards", "message"),
-    [
-        ([3.0] + [0.0] * 19, r"was widened from \(0, 1\) to \(0, 3\)"),  # their mean is inside
-        ([-0.05] * 20, "clipped to it until"),
-    ],
-)
-def test_the_warning_says_what_became_of_the_range(rewards, message):
-    chain = np.roll(np.eye(20), 1, 1)[:, None]
-    env = et.envs.TabularMDP(chain, np.array(rewards)[:, None], horizon=20)
-    with pytest.warns(et.EluderWarning, match=message):
-        et.run(UCRLEluder.tabular(env), env, episodes=2)
+@pytest.mark.parametrize("make", PRACTICAL)
+@pytest.mark.parametrize("rewards", [[-0.3, -0.01, -0.2], [1.05, 1.35, 1.1]])
+def test_rewards_just_outside_the_default_range_are_not_clipped(make, rewards):
+    env = et.envs.TabularMDP(np.ones((1, 3, 1)), [rewards], horizon=1)
+    agent = make(env)
+    for action in [0, 1, 2] * 3:
+        agent.observe(0, action, rewards[action], 0, False, True)
+    assert et.run(agent, env, episodes=5).regret.sum() == 0
 
 
 def test_noise_that_was_declared_widens_nothing():
@@ -156,13 +211,13 @@ def test_noise_that_was_declared_widens_nothing():
     assert torch.equal(*(et.run(agent, env, episodes=10).regret for agent in agents))
 
 
-@pytest.mark.parametrize("high", [1.0, 2.0])
-def test_a_range_that_was_given_is_kept(high):
+@pytest.mark.parametrize("make", [UCRLEluder.tabular, KOVI, FLSVI])
+def test_a_range_that_the_rewards_contradict_is_refused(make):
     env = et.envs.TabularMDP(np.ones((1, 2, 1)), [[-5.0, -2.0]], horizon=20)
-    with pytest.warns(
-        et.EluderWarning, match=rf"is \(0, {high:g}\), so values are clipped to it\."
-    ):
-        et.run(KOVI(env, reward_range=(0.0, high)), env, episodes=2)
+    agent = make(env, reward_range=(0, 1))
+    with pytest.raises(ValueError, match=r"reward_range is \(0, 1\).*leave it out"):
+        et.run(agent, env, episodes=1)
+    assert agent.metrics()["information_gain"] == 0
 
 
 MAKERS = [PSRL.tabular, PSRL.lqr, PSRL.glm, PSRL.gp, PSRL.neural, KOVI, FLSVI]

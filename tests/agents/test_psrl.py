@@ -273,7 +273,7 @@ class Ledge(gym.Env):
 def test_terminated_and_truncated_are_told_apart(make, box, ending, first_action):
     env = Ledge(ending, box)
     agent = make(env)
-    for action in [5, 5, 6] * 12:
+    for action in [5, 5, 6] * 20:
         following, reward, *ends, _ = env.step(action)
         agent.observe(env.here, action, reward, following, *ends)
     assert agent.act(env.here) == first_action

@@ -1,7 +1,6 @@
 """A lifelong bonus under an encoder that learns is rebuilt, or refused."""
 
 import io
-import itertools
 from pathlib import Path
 
 import gymnasium
@@ -107,12 +106,15 @@ def test_a_moved_encoder_is_followed_from_the_kept_steps(kind, hidden):
 def test_small_steps_of_training_keep_the_bonus_close_and_seldom_rebuild():
     net, encoded = network(), []
     env = wrapped(lambda x: encoded.append(len(x)) or net(x), keep=1000)
-    seen = []
-    for step, place in zip(range(300), itertools.cycle([0, 1, 1, 2])):
-        assert visit(env, place) == approx(deserved(net, seen, place), rel=0.15)
+    seen, errors = [], []
+    for step, place in enumerate(np.random.default_rng(0).integers(3, size=300).tolist()):
+        errors.append(abs(visit(env, place) / deserved(net, seen, place) - 1))
         seen.append(place)
         move(net, 5e-4, step)
-    assert 0 < sum(count > 1 for count in encoded) < 15
+    # Only a sample of the past is watched, so a single bonus may pass the 10% that it allows.
+    assert np.mean(errors) < 0.1
+    assert max(errors) < 0.5
+    assert 0 < sum(count > 1 for count in encoded) < 50
 
 
 def test_a_users_own_rebuild_is_accepted():

@@ -1,4 +1,4 @@
-"""Which outcomes occur in a finite MDP, and whether it is left to chance, from all its pairs.
+"""A prior for a finite MDP that is shared by its pairs: which are random, and where they lead.
 
 A fixed prior must allow every pair to be noisy and to lead anywhere. Over a long episode those
 small chances add up and drown what was learned, above all through states that never occur, whose
@@ -6,43 +6,62 @@ rewards stay as the prior drew them.
 """
 
 import numpy as np
+from scipy.special import betaln, xlogy
 
 from ..._rollout.agent import Array
 
-_NOISY_SHARE = 0.1  # of the pairs, in a task that is not deterministic
+_SHARES = np.linspace(0, 1, 11)  # of the pairs that are random, each as likely as the others
 _ROUTES = 4  # pairs that lead to a typical outcome, at which the data start to outweigh evenness
 _NEGLIGIBLE = 1e-15
+# The Beta of `draw_doubts`. More doubt finds rare outcomes sooner, and costs regret elsewhere.
+_DOUBT_SHAPE, _DOUBT_VISITS = 0.5, 10
 
 
-def chance_deterministic(visits: Array) -> float:
-    """From even odds, given that no move or reward has varied in these visits.
+def draw_random_pairs(visits: Array, varied: Array, mass: float, rng: np.random.Generator) -> Array:
+    """Draw the share of random pairs from its posterior, and then which pairs those are."""
+    # The chance that a Dirichlet process gives one outcome so many times running: 1/n at mass 1.
+    repeats = mass * np.exp(betaln(np.maximum(visits, 1), mass))
+    steady = np.log1p(_SHARES[:, None] * (repeats[~varied] - 1).clip(1e-15 - 1)).sum(1)
+    share = _SHARES[(steady + xlogy(varied.sum(), _SHARES) + rng.gumbel(size=len(steady))).argmax()]
+    odds = share * repeats
+    return varied | (rng.random(len(visits)) * (odds + 1 - share) <= odds)  # type: ignore[no-any-return]
 
-    A noisy pair gives the same n times running with chance 1/n, as a Dirichlet process does.
+
+def draw_doubts(visits: Array, rng: np.random.Generator) -> Array:
+    """What an outcome that was never seen might add to a pair's mean reward, within ±1.
+
+    Without it no draw would retry a pair that it takes for deterministic, and one rare outcome
+    among many pairs would be missed for good. It fades as 1/visits, as that outcome's chance does.
     """
-    if_noisy = np.prod(1 - _NOISY_SHARE + _NOISY_SHARE / np.maximum(visits, 1))
-    return float(1 / (1 + if_noisy))
+    sizes = rng.beta(_DOUBT_SHAPE, (visits + _DOUBT_VISITS) / 2)
+    return np.copysign(sizes, rng.random(len(visits)) - 0.5)  # type: ignore[no-any-return]
 
 
-def draw_transitions(outcomes: Array, mass: float, rng: np.random.Generator) -> Array:
-    """Rows (pairs, outcomes), from Dirichlets whose prior `mass` favours common outcomes."""
+def draw_transitions(
+    outcomes: Array, random: Array, mass: float, rng: np.random.Generator
+) -> Array:
+    """Rows (pairs, outcomes). A `random` pair's is a Dirichlet, and any other has one outcome."""
     pairs, width = outcomes.shape
     seen = np.flatnonzero(outcomes.ravel() > 0)
     (rows, columns), counts = np.divmod(seen, width), outcomes.ravel()[seen]
     # An outcome that no pair has led to stays as likely as any until many have had the chance.
     mean = np.bincount(columns, minlength=width) + (_ROUTES * width / max(len(seen), 1)) ** 2
     mean, sticks = mean / mean.sum(), 1 + int(50 * mass)
-    if sticks > max(width, 10):
-        drawn = rng.standard_gamma(outcomes + mass * mean)
-        return drawn / drawn.sum(1, keepdims=True)  # type: ignore[no-any-return]
 
     drawn, weights = np.zeros((pairs, width)), rng.standard_gamma(counts)
     known = np.bincount(rows, weights, pairs)
-    left = np.where(known > 0, rng.standard_gamma(mass, pairs), 1.0)
+    left = np.where(known > 0, random * rng.standard_gamma(mass, pairs), 1.0)
     drawn[rows, columns], left = weights / (left + known)[rows], left / (left + known)
+    untried = np.flatnonzero(~random & (known == 0))
+    drawn[untried, rng.choice(width, len(untried), p=mean)], left[untried] = 1.0, 0.0
+    if sticks > max(width, 10):
+        dense = rng.standard_gamma(outcomes[random] + mass * mean)
+        drawn[random] = dense / dense.sum(1, keepdims=True)
+        return drawn
     # The prior's share is broken into ever smaller sticks, so most entries stay exactly 0.
     while len(open_ := np.flatnonzero(left > _NEGLIGIBLE)):
         shape = len(open_), min(sticks, 200)
-        kept = rng.random(shape).cumprod(1) ** (1 / mass) if mass else np.zeros(shape)
+        kept = rng.random(shape).cumprod(1) ** (1 / mass)
         places = rng.choice(width, shape, p=mean)
         np.add.at(drawn, (open_[:, None], places), -np.diff(kept, prepend=1.0) * left[open_, None])
         left[open_] *= kept[:, -1]

@@ -1,4 +1,4 @@
-"""Exact posteriors over finite MDPs."""
+"""Posteriors over finite MDPs."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from ..._util.checks import TensorLike, as_number, as_scale, require_flag
 from ..._util.memory import require_memory
 from .._episodic import Transitions
 from .._spaces import Spaces, finite
-from .learned_prior import chance_deterministic, draw_transitions
+from .learned_prior import draw_doubts, draw_random_pairs, draw_transitions
 from .model import Model
 
 # The normal-gamma prior: a mean worth 1% of an observation, and noise near a tenth of the scale.
@@ -79,8 +79,8 @@ class TabularModel(CountingModel):
         reward_scale: The prior spread of a mean reward around 0.
         reward_noise: The variance of the rewards' noise, if it is known. By default it is learned.
         learn_prior: Start from those settings, and learn from all pairs together which outcomes
-            occur, how often moves and rewards are deterministic, and whether rewards are larger.
-            This is empirical Bayes, so a draw is from no exact posterior.
+            occur, what share of the pairs is random, and whether rewards are larger. A draw is
+            then from no exact posterior.
 
     Examples:
         >>> import numpy as np
@@ -127,21 +127,21 @@ class TabularModel(CountingModel):
         return weights[..., :-1] / totals, self._rewards(self._variance, precisions, rng)
 
     def _learned_sample(self, rng: np.random.Generator) -> tuple[Array, Array]:
-        counts, (states, actions) = self._counts, self._counts.shape
-        visits, outcomes = counts.visits, counts.outcomes.reshape(-1, states + 1)
-        means = counts.reward_sums / np.maximum(visits, 1)
-        scatter = counts.reward_squares - means * counts.reward_sums
-        rounding = (1e-13 + 4e-16 * visits) * counts.reward_squares  # float32's, and the sums' own
-        # Once anything has varied, all may: a run of bad luck must not hide the only way forward.
-        pay_varies = self._noise is not None or (scatter > rounding).any()
-        varies = pay_varies or not np.array_equal(outcomes.max(1), visits.ravel())
-        certain = not varies and rng.random() < chance_deterministic(visits)
-        moves = draw_transitions(outcomes, 0.0 if certain else self._concentration, rng)
+        counts, shape = self._counts, self._counts.shape
+        visits, outcomes = counts.visits.ravel(), counts.outcomes.reshape(-1, shape[0] + 1)
+        sums, squares = counts.reward_sums.ravel(), counts.reward_squares.ravel()
+        means = sums / np.maximum(visits, 1)
+        rounding = (1e-13 + 4e-16 * visits) * squares  # float32's, and the sums' own
+        varied = (squares - means * sums > rounding) | (outcomes.max(1) < visits)
+        varied |= self._noise is not None
+        random = draw_random_pairs(visits, varied, self._concentration, rng)
+        moves = draw_transitions(outcomes, random, self._concentration, rng)
         # The scale only grows: small rewards so far are no sign that none is large.
         variance = max(self._variance, (means**2).max())
-        rewards = self._rewards(variance, rng.standard_gamma(_SHAPE + visits / 2), rng)
-        rewards = np.where(certain & (visits > 0), means, rewards)
-        return moves.reshape(states, actions, -1)[..., :-1], rewards
+        rewards = self._rewards(variance, rng.standard_gamma(_SHAPE + visits / 2), rng).ravel()
+        doubts = self._variance**0.5 * draw_doubts(visits, rng)
+        rewards = np.where(random | (visits == 0), rewards, means + doubts)
+        return moves.reshape(*shape, -1)[..., :-1], rewards.reshape(shape)
 
     def _rewards(self, variance: float, precisions: Array, rng: np.random.Generator) -> Array:
         counts = self._counts
@@ -152,13 +152,6 @@ class TabularModel(CountingModel):
             scatter = np.maximum(counts.reward_squares - mean * counts.reward_sums, 0)
             noise = (_RATE * variance + scatter / 2) / precisions.reshape(counts.shape)
         return mean + np.sqrt(noise / weight) * rng.standard_normal(counts.shape)  # type: ignore[no-any-return]
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | ({"learns_prior": True} if self._learns else {})
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._learns = "learns_prior" in state  # so a run goes on as it began, whatever the default
 
 
 def as_finite_class(

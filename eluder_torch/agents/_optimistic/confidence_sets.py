@@ -145,7 +145,7 @@ class TabularOptimism(_TableOptimism):
     def __init__(
         self,
         env: Env,
-        reward_range: tuple[float, float],
+        reward_range: tuple[float, float] | None,
         reward_noise: float | None,
         horizon: int | None,
         delta: float,

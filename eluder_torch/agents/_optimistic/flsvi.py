@@ -13,7 +13,6 @@ from ..._dimension.function_class import FunctionClass, Regression, require_clas
 from ..._rollout.agent import Array, Env
 from ..._util.checks import as_number, as_points
 from ..._util.modes import detached
-from .._optimism import GROWING_RANGE
 from .value_iteration import Estimator, ValueIteration
 
 
@@ -48,8 +47,8 @@ class FLSVI(ValueIteration):
         oversampling: Multiplies each point's chance of being kept. `math.inf` keeps every point, as
             the paper's constants would.
         confidence_scale: Multiplies √β. The practical form has a small one.
-        reward_range: The least and the greatest mean reward, by which values are clipped. The
-            default grows to fit the task.
+        reward_range: The least and the greatest mean reward, by which values are clipped. By
+            default it is (0, 1), widened to fit the rewards seen.
         delta: The δ in β.
         horizon: The length of an episode; by default, the environment's limit or else 200.
         seed: Seeds the agent's own generator.
@@ -70,7 +69,7 @@ class FLSVI(ValueIteration):
         features: Callable[[Tensor], Tensor] | None = None,
         oversampling: float = 32.0,
         confidence_scale: float = 1.0,
-        reward_range: tuple[float, float] = GROWING_RANGE,
+        reward_range: tuple[float, float] | None = None,
         delta: float = 0.05,
         horizon: int | None = None,
         seed: int = 0,

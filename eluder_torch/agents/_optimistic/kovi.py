@@ -8,7 +8,6 @@ from ..._covariance.recognise import Kernel, as_scalar_covariance, require_kerne
 from ..._posterior.make_factor import make_factor
 from ..._rollout.agent import Array, Env
 from ..._util.checks import as_scale
-from .._optimism import GROWING_RANGE
 from .value_iteration import Estimator, ValueIteration
 
 
@@ -28,8 +27,8 @@ class KOVI(ValueIteration):
         noise: The ridge λ.
         pooled: Use all steps' data at every step, as is valid if the dynamics ignore the time.
         confidence_scale: Multiplies β.
-        reward_range: The least and the greatest mean reward, by which values are clipped. The
-            default grows to fit the task.
+        reward_range: The least and the greatest mean reward, by which values are clipped. By
+            default it is (0, 1), widened to fit the rewards seen.
         delta: δ.
         horizon: The length of an episode; by default, the environment's limit or else 200.
 
@@ -48,7 +47,7 @@ class KOVI(ValueIteration):
         noise: float = 1.0,
         pooled: bool = False,
         confidence_scale: float = 1.0,
-        reward_range: tuple[float, float] = GROWING_RANGE,
+        reward_range: tuple[float, float] | None = None,
         delta: float = 0.05,
         horizon: int | None = None,
         seed: int = 0,

@@ -57,9 +57,9 @@ class Replay:
         return keys, torch.tensor(list(self._edges.values()), dtype=torch.float64).reshape(-1, 2)
 
     def totals(self) -> tuple[Array, Array]:
-        """How often each distinct step was seen, and the sum of its rewards."""
-        counts, sums = np.array(list(self._edges.values())).reshape(-1, 2).T
-        return counts, sums
+        """How often each pair was tried, and the sum of its rewards."""
+        keys, sums = (part.numpy() for part in self._table())
+        return np.bincount(keys[:, 1], sums[:, 0]), np.bincount(keys[:, 1], sums[:, 1])
 
     def samples(self, count: int) -> list[Sample]:
         """One for each of the first `count` steps; pooled data are all at step 0."""

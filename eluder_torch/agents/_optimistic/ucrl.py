@@ -8,7 +8,7 @@ from ..._util.checks import TensorLike
 from .._episodic import EpisodicAgent, Transitions
 from .._models.gp_model import GaussianProcessModel
 from .._models.linear_models import LinearQuadraticModel
-from .._optimism import GROWING_RANGE, scale_label
+from .._optimism import scale_label
 from .._planners import CrossEntropy
 from .confidence_sets import ContinuousOptimism, FiniteOptimism, Optimism, TabularOptimism
 
@@ -76,7 +76,7 @@ class UCRLEluder(EpisodicAgent):
         cls,
         env: Env,
         *,
-        reward_range: tuple[float, float] = GROWING_RANGE,
+        reward_range: tuple[float, float] | None = None,
         reward_noise: float | None = None,
         delta: float = 0.05,
         confidence_scale: float = 1.0,
@@ -87,7 +87,8 @@ class UCRLEluder(EpisodicAgent):
 
         Args:
             env: An environment with discrete spaces.
-            reward_range: The least and the greatest mean reward. The default grows to fit the task.
+            reward_range: The least and the greatest mean reward. By default it is (0, 1), widened
+                to fit the rewards seen.
             reward_noise: σ², where the rewards' noise is σ-sub-Gaussian. By default, that of
                 rewards which stay within the range.
             delta: δ, the chance that the confidence sets ever miss the truth, at scale 1.

@@ -36,7 +36,7 @@ class ValueIteration(EpisodicAgent):
         self,
         env: Env,
         pooled: bool,
-        reward_range: tuple[float, float],
+        reward_range: tuple[float, float] | None,
         delta: float,
         confidence_scale: float,
         horizon: int | None,

@@ -25,7 +25,7 @@ class GPBandit(Episodic):
 
     Args:
         arms: Points (N, d), or how many to draw uniformly from the unit cube.
-        dim: The dimension of that cube.
+        dim: The dimension of that cube; 2 by default.
         kernel: A GPyTorch kernel. The default is RBF with lengthscale 0.2.
         noise: The variance of Gaussian noise on the rewards.
         norm: If given, the function is a random one of exactly this RKHS norm.
@@ -50,7 +50,7 @@ class GPBandit(Episodic):
         self,
         arms: int | TensorLike = 200,
         *,
-        dim: int = 2,
+        dim: int | None = None,
         kernel: Kernel | None = None,
         noise: float = 0.01,
         norm: float | None = None,
@@ -58,11 +58,16 @@ class GPBandit(Episodic):
     ) -> None:
         rng = stream(seed, "GP bandit")
         if isinstance(arms, numbers.Number):
-            arms = rng.random((as_count(arms, "arms", least=1), as_count(dim, "dim", least=1)))
+            dim = 2 if dim is None else as_count(dim, "dim", least=1)
+            arms = rng.random((as_count(arms, "arms", least=1), dim))
         self.arms = as_points(arms, "arms", batched=False).to("cpu", torch.float64, copy=True)
         count = len(self.arms)
         if count == 0:
             raise ValueError("arms is empty. Pass at least one point.")
+        if dim not in (None, self.arms.shape[1]):
+            raise ValueError(
+                f"dim is {dim}, but arms has shape {(*self.arms.shape,)}. Leave it out."
+            )
         self._noise_std = math.sqrt(as_number(noise, "noise", allow_zero=True))
         require_memory(4 * count**2, self.arms.device, f"A draw on {count:,} arms", "Use fewer.")
         covariance = as_scalar_covariance(RBF(0.2) if kernel is None else kernel, self.arms)

@@ -23,7 +23,7 @@ class _QuadraticControl(Episodic, ABC):
 
     def __init__(
         self,
-        states: int,
+        states: int | None,
         actions: int | None,
         horizon: int,
         noise: float,
@@ -36,13 +36,18 @@ class _QuadraticControl(Episodic, ABC):
         self._noise_std = math.sqrt(as_number(noise, "noise", allow_zero=True))
         self._reward_std = math.sqrt(as_number(reward_noise, "reward_noise", allow_zero=True))
         if dynamics is None:
-            states = as_count(states, "states", least=1)
+            states = 2 if states is None else as_count(states, "states", least=1)
             actions = (states + 1) // 2 if actions is None else actions
             dynamics = _random_dynamics(states, as_count(actions, "actions", least=1), seed)
         self._dynamics = as_array(dynamics, "dynamics")
         shape = self._dynamics.shape
         if len(shape) != 2 or not 0 < shape[0] < shape[1]:
             raise ValueError(f"dynamics has shape {shape}. Pass (states, states + actions).")
+        if states not in (None, shape[0]) or actions not in (None, shape[1] - shape[0]):
+            raise ValueError(
+                f"states is {states} and actions is {actions}, but dynamics has shape {shape}, "
+                "which is (states, states + actions). Leave both out."
+            )
         self._states, bound = shape[0], np.ones(shape[1] - shape[0])
         default_cost = np.diag(np.concatenate([np.ones(self._states), bound / 2]))
         self._cost = default_cost if cost is None else as_array(cost, "cost")
@@ -122,7 +127,7 @@ class BoundedLQR(_QuadraticControl):
     policy, which is optimal as long as no bound is reached.
 
     Args:
-        states: The dimension of the state.
+        states: The dimension of the state; by default 2, or that of `dynamics`.
         actions: That of the action; by default half as many, rounded up.
         horizon: The length of an episode.
         state_bound: The radius of the ball.
@@ -143,7 +148,7 @@ class BoundedLQR(_QuadraticControl):
 
     def __init__(
         self,
-        states: int = 2,
+        states: int | None = None,
         actions: int | None = None,
         horizon: int = 20,
         *,
@@ -173,7 +178,7 @@ class GeneralizedLinearSystem(_QuadraticControl):
     and can be negative.
 
     Args:
-        states: The dimension of the state.
+        states: The dimension of the state; by default 2, or that of `dynamics`.
         actions: That of the action; by default half as many, rounded up.
         horizon: The length of an episode.
         noise: The variance of the noise on each coordinate of the state.
@@ -192,7 +197,7 @@ class GeneralizedLinearSystem(_QuadraticControl):
 
     def __init__(
         self,
-        states: int = 2,
+        states: int | None = None,
         actions: int | None = None,
         horizon: int = 20,
         *,

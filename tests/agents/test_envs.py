@@ -201,3 +201,17 @@ def test_a_wrapper_that_changes_the_problem_gives_no_exact_regret():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: envs.GPBandit([[0.0], [1.0]], dim=size),
+        lambda size: envs.BoundedLQR(size, dynamics=[[1, 1]]),
+        lambda size: envs.GeneralizedLinearSystem(actions=size, dynamics=[[1, 1]]),
+    ],
+)
+def test_a_size_that_the_given_arrays_contradict_is_refused(make):
+    make(1)
+    with pytest.raises(ValueError, match=r"is 2.* has shape.* out"):
+        make(2)

@@ -13,8 +13,8 @@ from .._neural.bonus import ExplorationBonus
 from .._util.checks import as_count
 from ._encoding import Encoding, joined
 
-# How far a changed encoder may move a probe's bonus: by 10%, plus the bonus of a state that was seen
-# a thousand times. Without the second term a long history would be rebuilt at every step.
+# How far a changed encoder may move a probe's bonus: by 10%, plus the bonus of a state that was
+# seen a thousand times. Without the second term a long history would be rebuilt at every step.
 _RELATIVE, _ABSOLUTE = 0.1, 1e-3
 _ROWS = 256  # that a rebuild encodes at once
 

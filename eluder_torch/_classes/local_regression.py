@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,9 +12,7 @@ from .._dimension.function_class import Regression
 from .._util.memory import require_memory
 from .ball_regression import BallRegression
 from .pair_search import best_of_starts, climb, pair_inputs, random_offsets, random_pairs
-
-if TYPE_CHECKING:
-    from .parametric import ParametricClass
+from .parameter_ball import ParameterBall
 
 
 class LocalRegression(Regression):
@@ -27,7 +24,7 @@ class LocalRegression(Regression):
     exact = False
 
     def __init__(
-        self, kind: "ParametricClass", x: Tensor, weights: Tensor, generator: torch.Generator
+        self, kind: ParameterBall, x: Tensor, weights: Tensor, generator: torch.Generator
     ) -> None:
         self._class, self._x, self._weights, self._generator = kind, x, weights, generator
         self._centre = kind._centre(x)

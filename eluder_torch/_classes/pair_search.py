@@ -4,20 +4,15 @@ Every candidate keeps a pair, which climbs to differ at the candidate while agre
 The ascent is only a heuristic: a step counts once its pair has passed the witness's recheck.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .._dimension.searches.findings import Search
 from .._util.seeds import make_generator
-
-if TYPE_CHECKING:
-    from .parametric import ParametricClass
+from .parameter_ball import ParameterBall
 
 _MOST_CANDIDATES = 192
 _MOST_ENTRIES = 2**23  # parameters in one batch of pairs
@@ -30,14 +25,14 @@ _STARTS = 4  # pairs for each width, since one can end on a low peak
 
 
 def random_offsets(
-    kind: ParametricClass, centre: Tensor, count: int, generator: torch.Generator
+    kind: ParameterBall, centre: Tensor, count: int, generator: torch.Generator
 ) -> Tensor:
     """Members just inside the ball's surface."""
     normal = torch.randn(count, len(centre), generator=generator, dtype=torch.float64).to(centre)
     return normal * ((1 - _MARGIN) * kind.radius / kind._norms(normal))[:, None]
 
 
-def random_pairs(kind: ParametricClass, x: Tensor, generator: torch.Generator) -> Tensor:
+def random_pairs(kind: ParameterBall, x: Tensor, generator: torch.Generator) -> Tensor:
     """Offsets (m, 2, P): for each point, two members that differ there if any do.
 
     A pair that agrees at its point has no gradient to part it. That is common: with one parameter
@@ -57,7 +52,7 @@ def random_pairs(kind: ParametricClass, x: Tensor, generator: torch.Generator) -
 
 
 def climb(
-    kind: ParametricClass,
+    kind: ParameterBall,
     offsets: Tensor,
     objective: Callable[[Tensor], Tensor],
     steps: int,
@@ -94,7 +89,7 @@ def pair_inputs(given: Tensor, x: Tensor) -> Tensor:
 
 
 def _improve(
-    kind: ParametricClass, pairs: Tensor, x: Tensor, given: Tensor, epsilon: float
+    kind: ParameterBall, pairs: Tensor, x: Tensor, given: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
     """Each pair (2, P) climbs apart at its point, then closes until it agrees on `given`.
 
@@ -134,7 +129,7 @@ def best_of_starts(reach: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.cat([reach(part) for part in parts]).view(-1, _STARTS).amax(1)
 
 
-def reached_widths(kind: ParametricClass, x: Tensor, given: Tensor, epsilon: float) -> Tensor:
+def reached_widths(kind: ParameterBall, x: Tensor, given: Tensor, epsilon: float) -> Tensor:
     generator = make_generator(0)
 
     def reach(part: Tensor) -> Tensor:
@@ -147,7 +142,7 @@ def reached_widths(kind: ParametricClass, x: Tensor, given: Tensor, epsilon: flo
     return best_of_starts(reach, x)
 
 
-def grow_sequence(kind: ParametricClass, x: Tensor, search: Search) -> tuple[list[int], Tensor]:
+def grow_sequence(kind: ParameterBall, x: Tensor, search: Search) -> tuple[list[int], Tensor]:
     """Always take the narrowest candidate that has a witness. Returns picks and their pairs."""
     centre, generator = kind._centre(x), search.generator
     waiting = torch.randperm(len(x), generator=generator).to(x.device)

@@ -22,6 +22,15 @@ def as_active_dims(active_dims: Sequence[int] | None) -> tuple[int, ...] | None:
     return tuple(as_count(column, "An entry of active_dims") for column in active_dims)
 
 
+def _require_whole_points(kernel: nn.Module, params: dict[str, Any]) -> None:
+    if params.get("last_dim_is_batch"):
+        raise ValueError(
+            f"{type(kernel).__name__} cannot be evaluated one column at a time, as "
+            "last_dim_is_batch=True and GPyTorch's structure kernels ask. Build one for each "
+            "column with active_dims, and add or multiply those."
+        )
+
+
 class FormKernel(KeepsFloat64, _Base):  # type: ignore[misc, valid-type]
     """A GPyTorch kernel that is defined by the covariance that it stands for."""
 
@@ -36,11 +45,12 @@ class FormKernel(KeepsFloat64, _Base):  # type: ignore[misc, valid-type]
             x1: Points, shape (..., n, d).
             x2: Points, shape (..., m, d).
             diag: Whether to pair each row of `x1` with the same row of `x2` alone.
-            **params: GPyTorch's other options, which are ignored.
+            **params: GPyTorch's other options. `last_dim_is_batch` is refused.
 
         Returns:
             The covariances, shape (..., n, m), or (..., n) with `diag`.
         """
+        _require_whole_points(self, params)
         left, right = x1.double(), x2.double()
         form, dtype = self._form(None, left.new_ones(())), result_dtype(x1)
         if diag:
@@ -84,11 +94,12 @@ class Categorical(KeepsFloat64, _Base):  # type: ignore[misc, valid-type]
             x1: Points, shape (..., n, d).
             x2: Points, shape (..., m, d).
             diag: Whether to pair each row of `x1` with the same row of `x2` alone.
-            **params: GPyTorch's other options, which are ignored.
+            **params: GPyTorch's other options. `last_dim_is_batch` is refused.
 
         Returns:
             The covariances, shape (..., n, m), or (..., n) with `diag`.
         """
+        _require_whole_points(self, params)
         different = x1 != x2 if diag else x1[..., :, None, :] != x2[..., None, :, :]
         return self.correlation.to(x1) ** different.sum(-1).to(x1)
 
@@ -111,8 +122,6 @@ class Transformed(KeepsFloat64, _Base):  # type: ignore[misc, valid-type]
         >>> sorted(round(abs(x), 3) for x in design.points.flatten().tolist())
         [0.0, 1.0, 1.0]
     """
-
-    _holds = "transform"  # see `hidden_networks`
 
     def __init__(
         self,
@@ -181,6 +190,7 @@ class Transformed(KeepsFloat64, _Base):  # type: ignore[misc, valid-type]
         right = left if x2 is x1 else self.features(x2)
         if self.kernel is not None:
             return to_dense(self.kernel(left, right, diag=diag, **params))  # type: ignore[no-any-return]
+        _require_whole_points(self, params)
         return (left * right).sum(-1) if diag else left @ right.mT
 
     def num_outputs_per_input(self, x1: Tensor, x2: Tensor) -> int:

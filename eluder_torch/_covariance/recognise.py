@@ -81,12 +81,8 @@ def as_covariance(
     if is_limited():
         entries = sum(tensor.numel() for tensor in (*kernel.parameters(), *kernel.buffers()))
         set_aside(entries, x.device, "A float64 copy of the kernel", "Use a smaller kernel.")
-    shadow = make_shadow(kernel, x.device, frozen=frozen)
-    fixed = not once or is_limited() or not _may_be_random(shadow)  # a limit means several tiles
-    for part in shadow.modules() if fixed else ():
-        # Scripted modules are the user's own, not copies.
-        if not isinstance(part, gpytorch.Module | torch.jit.ScriptModule):
-            part.training = False
+    fixed = not once or is_limited() or not _may_be_random(kernel)  # a limit means several tiles
+    shadow = make_shadow(kernel, x.device, frozen=frozen, in_eval_mode=fixed)
     for name, parameter in shadow.named_parameters():
         # A raw value of −∞ is how GPyTorch stores a variance of 0.
         values = parameter.detach().clamp_min(0) if "raw_" in name else parameter

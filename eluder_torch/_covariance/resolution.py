@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from .._util.modes import values_of
 from .forms import Covariance, Scale, select_columns
 
 FAR = 1e5  # lengthscales from the origin, where float32's spacing is about 1% of one
+_NARROW = (torch.float32, torch.float16, torch.bfloat16, np.float32, np.float16)
 _CORRELATED = 8  # lengthscales, beyond which a small move of either point changes nothing
 _MOST_ASKED = 1024  # points whose nearest neighbour is sought
 
@@ -22,10 +24,10 @@ def require_resolved(
 
     `value` is an argument as the user gave it, whose shape has been checked.
     """
-    if getattr(getattr(value, "dtype", None), "itemsize", 8) >= 8:
+    dtype = getattr(value, "dtype", None)
+    if dtype not in _NARROW or not (scales := covariance.scales()):
         return
-    scales = covariance.scales()
-    if not scales or (points := as_tensor(value, name)).itemsize >= 8 or points.numel() == 0:
+    if (points := as_tensor(value, name)).numel() == 0:
         return
     least, most = extremes(points)
     if far := [scale for scale in scales if max(-least, most) * extremes(scale.rates)[1] > FAR]:

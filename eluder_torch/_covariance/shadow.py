@@ -5,7 +5,6 @@ the user's parameters and nothing, an exception included, can change the user's 
 """
 
 import copy
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +14,6 @@ from torch import Tensor, nn
 
 from .._util.devices import for_float64
 from .._util.module_copy import ModuleCopy
-from .hidden import hidden_networks, in_eval_mode
 from .profiles import GAUSSIAN, Profile, matern_profile
 
 with warnings.catch_warnings():
@@ -52,6 +50,7 @@ def make_shadow(
     device: torch.device,
     *,
     frozen: bool,
+    in_eval_mode: bool = False,
     swap: Callable[[Tensor], Tensor] | None = None,
 ) -> Any:
     """Copy a module tree in float64, or with each tensor replaced by `swap` of it.
@@ -66,12 +65,9 @@ def make_shadow(
 
     shadow = ModuleCopy(module, swap or cast, lambda s: _frozen_script(s, device) if frozen else s)
     # Under dropout or batch statistics, features are no function of the point, and no bound holds.
-    for part in shadow.modules if frozen else ():
+    for part in shadow.modules if in_eval_mode else ():
         if not isinstance(part, gpytorch.Module):
             part.training = False
-        if networks := hidden_networks(part):
-            state, name = vars(part), str(part._holds)
-            state[name] = functools.partial(in_eval_mode, state[name], networks)
     return shadow.root
 
 

@@ -42,7 +42,7 @@ def eluder_dimension(
             of the one before. On explicit features, quick is tens of times faster than the default.
         restarts: How many more sequences to grow. For an RKHS, linear or quadratic class the
             default scales with the effort and the problem's size; for others it is 0, or 4 at
-            thorough effort.
+            thorough effort. A `FiniteClass` takes none.
         seed: Seeds this call's own generator.
         time_limit: Seconds after which a looser bracket is returned.
         progress: Whether to show a progress bar. By default, on a terminal.
@@ -64,6 +64,13 @@ def eluder_dimension(
     epsilon = as_number(epsilon, "epsilon")
     require_choice(effort, "effort", EFFORTS)
     restarts = None if restarts is None else as_count(restarts, "restarts")
+    if restarts and function_class._own_points is not None:
+        raise ValueError(
+            Message(
+                "`restarts` would change nothing, since a FiniteClass is searched exhaustively. "
+                "Drop it, or raise `effort`."
+            )
+        )
     on_box = isinstance(domain, Box)
     if memory_limit is not None and (on_box or not function_class._KEEPS_MEMORY_LIMIT):
         raise ValueError(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._domain.box import Box
+from .._domain.box import Box, region_of
 
 
 class Extent(NamedTuple):
@@ -37,7 +37,7 @@ class Cover(NamedTuple):
 def largest_norm(domain: Tensor | Box) -> float:
     """A bound on ‖x‖ over the domain."""
     if isinstance(domain, Box):
-        lower, upper = domain._implied
+        lower, upper = region_of(domain).implied
         domain = torch.maximum(lower.abs(), upper.abs())[None]
     largest = float(domain.abs().max()) if domain.numel() else 0.0
     # Scaled first, since squares can underflow.

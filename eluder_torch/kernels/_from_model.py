@@ -201,7 +201,7 @@ class ModelKernel(Transformed):
     def train(self, mode: bool = True) -> "ModelKernel":
         """The transform stays in eval mode, or Normalize would take its bounds from every call."""
         super().train(mode)
-        self._modules["transform"].eval()  # type: ignore[union-attr]
+        self._modules["transform"].eval()
         return self
 
     def _mapped(self, rows: Tensor) -> Tensor:

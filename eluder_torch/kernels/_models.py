@@ -177,7 +177,6 @@ class Jacobian(Transformed):
 
 
 class _Sensitivities(nn.Module):
-    _holds = "model"
     guess: Tensor
     spread: Tensor
 

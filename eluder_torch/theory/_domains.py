@@ -7,7 +7,7 @@ from typing import TypeAlias
 from .._dimension.function_class import FunctionClass, require_domain
 from .._dimension.result import EluderDimension
 from .._dimension.sizes import Extent, largest_norm
-from .._domain.box import Box
+from .._domain.box import Box, region_of
 from .._domain.listing import finite_points
 from .._util.checks import TensorLike, as_count, as_number, as_scale
 from ._results import Bound
@@ -42,7 +42,7 @@ def extent_of(function_class: FunctionClass, domain: Domain) -> Extent:
     require_domain(function_class, domain)
     if domain is None:
         return Extent(0, 0.0, function_class._own_points or 0)
-    if isinstance(domain, Box) and (listed := finite_points(domain)) is not None:
+    if isinstance(domain, Box) and (listed := finite_points(region_of(domain))) is not None:
         domain = listed
     if isinstance(domain, Ball):
         return Extent(domain.dim, domain.radius, math.inf)

@@ -227,6 +227,8 @@ def gp_ucb_regret_bound(
         False
     """
     steps, delta = as_count(steps, "steps", least=1), as_probability(delta, "delta")
+    if gain is not None and time_limit is not None:
+        raise ValueError("time_limit is for certifying a gain, but gain is given. Drop one.")
     generator, clock = make_generator(0), Clock(time_limit)
     space = gain_problem(arms, kernel, as_number(noise, "noise"), generator)
     pool = space.pool

@@ -130,3 +130,28 @@ CASES = [
 def test_error(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("given_noise", lambda: et.information_gain([[1.0]], noise=1, given_noise=2)),
+        (
+            "restarts",
+            lambda: et.eluder_dimension(et.FiniteClass([[0], [1]]), epsilon=0.5, restarts=3),
+        ),
+        (
+            "time_limit",
+            lambda: et.theory.gp_ucb_regret_bound(
+                [[1.0]], noise=1, steps=9, delta=0.1, gain=3, time_limit=1
+            ),
+        ),
+        (
+            "last_dim_is_batch",
+            lambda: et.kernels.Categorical().forward(*torch.ones(2, 3, 2), last_dim_is_batch=True),
+        ),
+    ],
+)
+def test_an_argument_that_would_be_ignored_is_refused(name, call):
+    with pytest.raises(ValueError, match=name):
+        call()

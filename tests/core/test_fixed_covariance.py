@@ -140,7 +140,9 @@ def test_a_wrapped_network_gives_the_plain_ones_design(name, inner):
     network, x = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Dropout()), 9 * rand(20, 2)
     features = copy.deepcopy(network).double().eval()(x).detach()
     right = et.greedy_design(features, 4, kernel=inner, noise=0.01)
-    wrapped = WRAPPERS[name](network) if name in WRAPPERS else CLOSURES[name](network.double())
+    wrapped = (
+        WRAPPERS[name](network) if name in WRAPPERS else CLOSURES[name](network.double().eval())
+    )
     kernel = et.kernels.Transformed(wrapped, inner)
     with torch.compiler.set_stance("force_eager" if name in CLOSURES else "default"):
         design = et.greedy_design(x, 4, kernel=kernel, noise=0.01)
@@ -148,7 +150,7 @@ def test_a_wrapped_network_gives_the_plain_ones_design(name, inner):
             right.indices.tolist(),
             approx(right.gain),
         )
-        assert all(part.training for part in network.modules())
+        assert all(part.training == (name in WRAPPERS) for part in network.modules())
 
         posterior = et.Posterior(kernel, noise=0.01)
         posterior.add(x[:1])
@@ -159,11 +161,32 @@ def test_a_wrapped_network_gives_the_plain_ones_design(name, inner):
 
 @pytest.mark.parametrize("inner", [None, et.kernels.RBF(1)])
 def test_a_function_may_keep_its_network_in_float32(inner):
-    network, x = nn.Sequential(nn.Linear(2, 8), nn.Dropout()), rand(20, 2)
+    network, x = nn.Sequential(nn.Linear(2, 8), nn.Dropout()).eval(), rand(20, 2)
     kernel = et.kernels.Transformed(lambda x: network(x.float()), inner)
     design = et.greedy_design(x, 3, kernel=kernel, noise=0.1)
     right = et.greedy_design(network[0](x.float()).detach(), 3, kernel=inner, noise=0.1)
     assert design.gain == approx(right.gain, rel=1e-5)
+
+
+@pytest.mark.parametrize("inner", [None, et.kernels.RBF(1)])
+@pytest.mark.parametrize("name", ["lambda", "method", "partial"])
+def test_a_function_around_a_network_in_training_mode_is_refused(name, inner):
+    network = nn.Sequential(nn.Linear(2, 8), nn.Dropout()).double()
+    kernel = et.kernels.Transformed(CLOSURES[name](network), inner)
+    with pytest.raises(ValueError, match=r"not one fixed covariance.*the nn\.Module itself"):
+        et.greedy_design(rand(9, 2), 2, kernel=kernel, noise=0.1)
+
+
+@pytest.mark.parametrize("inner", [None, et.kernels.RBF(1)])
+def test_a_posterior_follows_weights_that_only_a_function_holds(inner):
+    weights, x = rand(2, 3), rand(6, 2)
+    posterior = et.Posterior(et.kernels.Transformed(lambda x: x @ weights, inner), noise=0.1)
+    for point in x:
+        posterior.add(point[None])
+    weights *= 3
+    features = x @ weights
+    gram = Spec("rbf", 1.0).gram(features) if inner else (features @ features.T).numpy()
+    assert posterior.gain == approx(oracles.gain(gram, 0.1))
 
 
 def test_gradients_reach_a_compiled_float32_network():

@@ -85,8 +85,8 @@ def hurried_walk(pool: Pool, clock: Clock) -> ProvedSteps:
         for block in blocks:
             weights.addmm_(rows @ block.T, block, alpha=-1)
         inner = weights @ rows.T
-        forms = (form.cpu().numpy() for form in (inner, weights @ weights.T))
-        order = _choose(*forms, np.ones(len(rows)), rho=rho, most=len(rows))
+        outer, blur = (weights @ weights.T).cpu().numpy(), np.ones(len(rows))
+        order = _choose(inner.cpu().numpy(), outer, blur, rho=rho, most=len(rows))
         corner, failed = torch.linalg.cholesky_ex(plus_identity(inner[order][:, order]))
         if order and not failed:
             picks += [start + place for place in order]

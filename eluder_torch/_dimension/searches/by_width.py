@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from ..._util.checks import TensorLike, as_tensor, first_entry
 from ..witness import Witness
 from .findings import Search
 
-if TYPE_CHECKING:
-    from ..function_class import FunctionClass
+
+class HasWidth(Protocol):
+    def width(self, x: Tensor, given: Tensor, epsilon: float) -> Tensor: ...
 
 
-def _ask(kind: "FunctionClass", x: Tensor, given: Tensor, epsilon: float) -> tuple[Tensor, float]:
+def _ask(kind: HasWidth, x: Tensor, given: Tensor, epsilon: float) -> tuple[Tensor, float]:
     """The checked widths, and how far above ε one must be not to be a tie in their precision."""
     name = f"{type(kind).__name__}.width(x, given, epsilon)"
     with torch.enable_grad():  # it may run a gradient search of its own
@@ -40,14 +41,14 @@ class WidthWitness(Witness):
     def __call__(self, x: TensorLike) -> Tensor:
         raise TypeError("A class that has only width names no functions. Read witness.widths.")
 
-    def _proves(self, function_class: "FunctionClass", points: Tensor, epsilon: float) -> bool:
+    def _proves(self, function_class: HasWidth, points: Tensor, epsilon: float) -> bool:
         steps = range(len(points))
         answers = (_ask(function_class, points[t : t + 1], points[:t], epsilon) for t in steps)
         return all(width.item() > epsilon + margin / 2 for width, margin in answers)
 
 
 def grow_by_width(
-    kind: "FunctionClass", x: Tensor, search: Search, shuffle: float
+    kind: HasWidth, x: Tensor, search: Search, shuffle: float
 ) -> tuple[list[int], Witness]:
     """Always take the narrowest independent candidate; `shuffle` blurs that order."""
     epsilon, alive = search.epsilon, torch.arange(len(x), device=x.device)

@@ -104,6 +104,8 @@ def design_problem(
     )
     ruled_out = tracker.bar(seen, marks.to(points.device))
     require_within_quotas(limits, size, tracker.closed)
+    if box is None or listed is not None:
+        criterion.require_psd(points, tracker.closed)
     if start is not None and box is not None:
         start = _start_in_box(start, box, size, seen, limits)
         start = start if listed is None else (start[:, None] == listed).all(-1).nonzero()[:, 1]
@@ -140,6 +142,7 @@ def gain_problem(
         dtype = result_dtype(points)
     variances, points = _noise(noise, points, isinstance(domain, Box)), points.double()
     criterion = Gain(as_scalar_covariance(kernel, points), Observed(points[:0], variances[:0]))
+    criterion.require_psd(points)
     barred = points.new_zeros(len(points), dtype=torch.bool)
     return Problem(criterion, points, variances, barred, dtype, box=box)
 

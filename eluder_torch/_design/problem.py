@@ -11,7 +11,6 @@ from .._domain.region import Region
 from .bounds.box_bound import BoxRelaxation
 from .bounds.relaxation import Relaxation
 from .criteria.base import Criterion, Pool
-from .criteria.kernel import psd_sample
 from .sparse import SparseRows
 
 
@@ -37,16 +36,6 @@ class Problem:
     def pool(self) -> Pool:
         """Every candidate, ready to be scored. They must be in float64, or `in_memory`."""
         return self.criterion.pool(self.points, self.noise)
-
-    def pool_of(self, members: Tensor, prior: Tensor | None = None) -> Pool:
-        """A block of the candidates. `require_psd_sample` checks the kernel once for all blocks."""
-        part = self.part(members)
-        return self.criterion.pool(part.points, part.noise, check=False, prior=prior)
-
-    def require_psd_sample(self) -> None:
-        if not self.criterion.covariance.known_psd:
-            allowed = self.allowed()
-            self.criterion.pool(self.points[allowed[psd_sample(len(allowed))]].double(), 1.0)
 
     def allowed(self) -> Tensor:
         return (~self.barred).nonzero()[:, 0]

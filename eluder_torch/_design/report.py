@@ -36,7 +36,7 @@ def make_design(
     continuous: ContinuousDesign | None = None,
 ) -> Design:
     """From the part that holds the picks, in order. `rounding` is for each of them, if known."""
-    chosen, limits = picked.criterion.pool(picked.points, picked.noise, check=False), picked.limits
+    chosen, limits = picked.pool, picked.limits
     increments = chosen.criterion.increments(chosen.rows, chosen.noise)
     gain = increments.sum().item()
     if not chosen.criterion.incremental:

@@ -161,6 +161,7 @@ def certify_box(
     if not certify:
         return None
     inner = relaxation(box, sampler.draw(8192))
+    criterion.require_psd(inner.pool.points)
     inner.offer_to(bounds, clock)
     if box.constraint is not None and inner.envelope is not None:
         # Nothing is known about where a nonlinear constraint holds, so certificates cover the

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,11 @@ from torch import Tensor
 from ..._covariance.forms import Covariance
 from ..._domain.envelope import Envelope, envelope_of
 from ..._domain.region import Region
+from ..._numerics.linalg import require_psd
 from ..._posterior.factor import Index
+from ..._util.memory import allowed_entries
 
-C = TypeVar("C", bound="Criterion")
+_PSD_SAMPLE = 1024
 
 
 class Observed(NamedTuple):
@@ -82,20 +84,18 @@ class Criterion(ABC):
         """What each point of a design adds to those before it; NaN unless `incremental`."""
         return x.new_full((len(x),), math.nan)
 
-    def pool(
-        self,
-        points: Tensor,
-        noise: Tensor | float,
-        *,
-        check: bool = True,
-        prior: Tensor | None = None,
-    ) -> "Pool":
-        """`points` are float64 unless `in_place`. If not `check`, others like them were checked.
-
-        `prior`, from an earlier pool with these points, may save working it out again.
-        """
+    def pool(self, points: Tensor, noise: Tensor | float, prior: Tensor | None = None) -> "Pool":
+        """`points` are float64 unless `in_place`. `prior` may come from an earlier pool of them."""
         ones = points.new_ones(()).expand(len(points))
         return Pool(self, points, points, ones, ones)
+
+    def require_psd(self, points: Tensor, barred: Tensor | None = None) -> None:
+        """Check a user's kernel on a sample of the points, a smaller one if memory is limited."""
+        if not self.covariance.known_psd:
+            most = min(_PSD_SAMPLE, math.sqrt(allowed_entries() / 16)) / math.sqrt(self.copies)
+            members = torch.arange(len(points)) if barred is None else (~barred).nonzero()[:, 0]
+            sample = points[members[:: max(1, math.ceil(len(members) / most))]]
+            require_psd(self.covariance.matrix(sample.double()))
 
     def embed(self, x: Tensor) -> Tensor:
         """The `rows` that a pool would have for these points."""
@@ -116,10 +116,6 @@ class Criterion(ABC):
     def quick_mode(self) -> Any:
         """The cheapest context without gradients in which it may be called."""
         return torch.no_grad()
-
-    def after(self: C, picks: Observed) -> C:
-        """`incremental`: the criterion for further points, once these are picked."""
-        return replace(self, given=self.given.joined(picks))
 
     def set_scorer(self, pool: "Pool", size: int) -> SetScorer | None:
         """For trying every design on a small pool; None if that would prove nothing."""

@@ -16,10 +16,10 @@ class Gain(KernelCriterion):
     submodular = True
 
     def value(self, x: Tensor, noise: Tensor) -> Tensor:
-        return gain_of(self.requests(x, noise)[0])
+        return gain_of(self.request(x, noise))
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        return increments_of_points(self.requests(x, noise)[0])
+        return increments_of_points(self.request(x, noise))
 
     def state(self, pool: Pool, capacity: int) -> "GainState":
         return GainState(pool, self.factors(pool, capacity))

@@ -1,6 +1,5 @@
 """What the criteria share that are functions of a Gaussian process's posterior covariance."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -10,21 +9,12 @@ from torch import Tensor
 from ..._covariance.forms import Features
 from ..._gain.request import GainRequest
 from ..._numerics.distance import ROUNDOFF
-from ..._numerics.linalg import not_psd, require_psd
+from ..._numerics.linalg import not_psd
 from ..._posterior.factor import Factor
 from ..._posterior.make_factor import make_factor, uses_feature_form
-from ..._util.memory import allowed_entries
 from .base import Criterion, Entries, Observed, Pool, State
 
 K = TypeVar("K", bound="KernelCriterion")
-
-_PSD_SAMPLE = 1024
-
-
-def psd_sample(count: int, copies: int = 1) -> slice:
-    """The candidates on which a user's kernel is checked: fewer if memory is limited."""
-    most = min(_PSD_SAMPLE, math.sqrt(allowed_entries() / 16)) / math.sqrt(copies)
-    return slice(None, None, max(1, math.ceil(count / most)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,21 +49,12 @@ class KernelCriterion(Criterion):
     def in_place(self, like: Tensor) -> bool:
         return self._plain and uses_feature_form(self.covariance, like, 0)
 
-    def pool(
-        self,
-        points: Tensor,
-        noise: Tensor | float,
-        *,
-        check: bool = True,
-        prior: Tensor | None = None,
-    ) -> Pool:
+    def pool(self, points: Tensor, noise: Tensor | float, prior: Tensor | None = None) -> Pool:
         rows = points if self._plain else self.embed(points)
         criterion = self._on_rows() if self.covariance.explicit else self
         prior = criterion.covariance.diagonal(rows) if prior is None else prior
         if (prior < 0).any():
             raise not_psd(f"k(x, x) is {prior.min().item():.3g}")
-        if check and not self.covariance.known_psd:
-            require_psd(self.covariance.matrix(rows[psd_sample(len(rows))]))
         pool = Pool(criterion, points, rows, prior, prior).with_noise(noise)
         if not pool.signal < 1e290:
             raise ValueError(
@@ -92,8 +73,8 @@ class KernelCriterion(Criterion):
             factors[-1].add(*history)
         return factors
 
-    def requests(self, x: Tensor, noise: Tensor) -> list[GainRequest]:
-        return [GainRequest(self.covariance, x, noise, *seen) for seen in self.histories]
+    def request(self, x: Tensor, noise: Tensor) -> GainRequest:
+        return GainRequest(self.covariance, x, noise, *self.given)
 
     def work(self, rows: Tensor, size: int, candidates: int) -> float:
         dims, total = rows.shape[-1], 0.0

@@ -18,13 +18,12 @@ from ..._numerics.linalg import (
     identity,
     log_pivots,
     plus_identity,
-    require_psd,
     solve_lower,
 )
 from ..._posterior.factor import Index
 from ..._util.memory import chunks, require_memory
 from .base import Entries, Observed, Pool, State
-from .kernel import KernelCriterion, psd_sample
+from .kernel import KernelCriterion
 
 _MOST_GAIN = 600  # of one point: scores are its exponential
 
@@ -40,10 +39,10 @@ class MeanGain(KernelCriterion):
     def value(self, x: Tensor, noise: Tensor) -> Tensor:
         # Designs go before the kernel's batch, so that each meets every kernel.
         crossed = x.reshape(*x.shape[:-2], *(1 for _ in self.covariance.batch_shape), *x.shape[-2:])
-        return gain_of(self.requests(crossed, noise)[0]).reshape(*x.shape[:-2], -1).mean(-1)
+        return gain_of(self.request(crossed, noise)).reshape(*x.shape[:-2], -1).mean(-1)
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        return increments_of_points(self.requests(x, noise)[0])[None].flatten(0, -2).mean(0)
+        return increments_of_points(self.request(x, noise))[None].flatten(0, -2).mean(0)
 
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         """With one batch dimension."""
@@ -60,17 +59,8 @@ class MeanGain(KernelCriterion):
         ]
         return torch.cat(own, 1)
 
-    def pool(
-        self,
-        points: Tensor,
-        noise: Tensor | float,
-        *,
-        check: bool = True,
-        prior: Tensor | None = None,
-    ) -> Pool:
+    def pool(self, points: Tensor, noise: Tensor | float, prior: Tensor | None = None) -> Pool:
         """`prior` is the variance at which one output would have a candidate's gain when alone."""
-        if check and not self.covariance.known_psd:
-            require_psd(self.matrix(points[psd_sample(len(points), self.copies)]))
         noise = torch.as_tensor(noise).to(points).expand(len(points))
         blocks, outputs = self.blocks(points), self.covariance.outputs
         if outputs > 1:  # a block's small eigenvalues err by a share of its large ones

@@ -23,10 +23,10 @@ class PredictionVariance(KernelCriterion):
     targets: Observed  # whose noise plays no part
 
     def value(self, x: Tensor, noise: Tensor) -> Tensor:
-        return variance_increments(self.requests(x, noise)[0], self.targets.points, each=False)
+        return variance_increments(self.request(x, noise), self.targets.points, each=False)
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        return variance_increments(self.requests(x, noise)[0], self.targets.points, each=True)
+        return variance_increments(self.request(x, noise), self.targets.points, each=True)
 
     def _on_rows(self) -> "PredictionVariance":
         """Only Σφφᵀ over the targets matters, so d rows can stand for any number of them."""
@@ -76,6 +76,7 @@ class PredictionVariance(KernelCriterion):
         rows, count = self.targets.points, len(self.targets.points)
         if count > _MOST_DECOMPOSED or 6 * count**2 > allowed_entries():
             return super().ceiling(size)
+        self.require_psd(rows)
         pool = self.pool(rows, 1.0)
         factor = make_factor(pool.criterion.covariance, pool.rows[:0])
         factor.add(*pool.criterion.given)

@@ -27,7 +27,6 @@ class Division:
     def __init__(self, problem: Problem, ranks: Ranks) -> None:
         with ranks.together():
             plan = Footprint(problem).plan(_SHARED_LIST if ranks.size > 1 else None, ranks.size)
-            problem.require_psd_sample()
         wide = len(problem.points) and problem.dtype == torch.float64
         listed, counts, wides = ranks.numbers(plan.listed, len(problem.points), wide).long().T
         self.problem, self.ranks = problem, ranks
@@ -125,7 +124,7 @@ class Rounds:
 
     def _choose(self, run: GreedyRun, listed: Problem, rival: Rival, clock: Clock) -> None:
         assert listed.indices is not None
-        pool = self._shard.problem.criterion.pool(listed.points, listed.noise, check=False)
+        pool = self._shard.problem.criterion.pool(listed.points, listed.noise)
         tracker = self._shard.tracker.on(listed.limits, pool.points)
         state = pool.state(listed.size - len(run.picks))
         chooser = Chooser(state, listed.limits, self._per_cost, tracker)

@@ -35,7 +35,7 @@ class Shard:
         self._pinned: tuple[Tensor, State] | None = None
         if plan.block is None and not problem.barred.all():
             allowed = problem.allowed()
-            self._pinned = allowed, problem.pool_of(allowed).state(problem.size)
+            self._pinned = allowed, problem.part(allowed).pool.state(problem.size)
         self._live = ~problem.barred
         self.growth.masked_fill_(self._live, math.inf)
 
@@ -43,7 +43,7 @@ class Shard:
         """What each candidate would add on its own. This must come before any `refresh`."""
         slopes = torch.zeros_like(self.growth)
         for index in self._blocks(self._live):
-            pool = self.problem.pool_of(index) if self._pinned is None else self._pinned[1].pool
+            pool = self.problem.part(index).pool if self._pinned is None else self._pinned[1].pool
             slopes[index] = prior_certificate(pool, self.problem.limits).slopes
             if self._prior is not None:
                 self._prior[index] = pool.prior
@@ -54,7 +54,8 @@ class Shard:
         criterion, seen = self.problem.criterion, Observed(picks.points, picks.noise)
         if self._pinned is not None:
             self._pinned[1].observe(criterion.embed(seen.points), seen.noise)
-        self.problem = replace(self.problem, criterion=criterion.after(seen))
+        criterion = replace(criterion, given=criterion.given.joined(seen))
+        self.problem = replace(self.problem, criterion=criterion)
         self.tracker.take(own, seen.points, picks.limits.costs)
         if not self.problem.limits.repeats:
             self._live[own], self.growth[own] = False, -1.0
@@ -105,8 +106,9 @@ class Shard:
             self.rounding = max(self.rounding, state.rounding())
             return
         for index in self._blocks(due):
+            part = self.problem.part(index)
             prior = None if self._prior is None else self._prior[index]
-            state = self.problem.pool_of(index, prior).state()
+            state = part.criterion.pool(part.points, part.noise, prior).state()
             self.growth[index] = state.growth()
             self.rounding = max(self.rounding, state.rounding())
-            del state  # before the next block's is built
+            del part, state  # before the next block's is built

@@ -146,6 +146,7 @@ class BoxSearch:
         if len(own) == self._size:
             return own
         pool = self._pool_after(own, self._sample(max(1024, 16 * self._size)))
+        self._criterion.require_psd(pool.points)
         first = [0] if randomly and len(pool) else list(range(len(own)))
         run = run_greedy(self._to_spread(pool), self._size, self._limits, Clock(), start=first)
         if self._plain:  # ascent does the same work faster

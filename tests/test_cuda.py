@@ -156,8 +156,9 @@ LIMITS = {
 def test_greedy(name, limits):
     def work(put):
         x, noise = put(rand(5000, 3)), 0.1 + rand(5000)
-        options = {"kernel": KERNELS[name](), "noise": noise, "given_noise": 0.1}
-        return summary(et.greedy_design(x, 20, **options, **LIMITS[limits](5000)))
+        options = {"kernel": KERNELS[name](), "noise": noise, **LIMITS[limits](5000)}
+        options |= {"given_noise": 0.1} if "given" in options else {}
+        return summary(et.greedy_design(x, 20, **options))
 
     compare(work)
 

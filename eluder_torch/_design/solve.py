@@ -51,6 +51,11 @@ def solve(
     restarts = None if restarts is None else as_count(restarts, "restarts")
     if certify is not None:
         require_flag(certify, "certify")
+    if certify and not problem.criterion.concave:
+        raise ValueError(
+            "certify is True, but nothing can be proved about a function of your own. Drop "
+            "certify, or pass one of the library's layers as criterion."
+        )
     if problem.box is not None:
         _require_room(problem)
         return BoxSearch(problem, generator, clock).run(restarts, certify)

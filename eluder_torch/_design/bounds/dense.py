@@ -15,7 +15,6 @@ from ..._numerics.distance import ROUNDOFF
 from ..._numerics.linalg import diagonal, identity, plus_identity, solve_lower
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries
-from ..._util.seeds import make_generator
 from ..criteria.base import Observed, Pool
 from ..criteria.gain import Gain
 from .certificate import Certificate
@@ -28,7 +27,7 @@ _MOST_STEPS = 80
 
 
 def dense_certificates(
-    pool: Pool, limits: Limits, picks: list[int], clock: Clock
+    pool: Pool, limits: Limits, picks: list[int], generator: torch.Generator, clock: Clock
 ) -> Iterator[tuple[Certificate, str]]:
     """Those that apply to designs like `picks`, each with its name. They are for plain gain."""
     count, size, gain = len(pool), len(picks), pool.criterion
@@ -53,17 +52,19 @@ def dense_certificates(
     if (found := _linx(matrix, chosen, clock)) is not None:
         yield widened(*found), "linx"
     if 3 * size > count and not clock.expired():
-        yield widened(*_complement(matrix, chosen, clock)), "complement"
+        yield widened(*_complement(matrix, chosen, generator, clock)), "complement"
 
 
-def _complement(matrix: Tensor, chosen: Tensor, clock: Clock) -> tuple[float, Tensor]:
+def _complement(
+    matrix: Tensor, chosen: Tensor, generator: torch.Generator, clock: Clock
+) -> tuple[float, Tensor]:
     """The best points to take are the best to leave out under the inverse matrix."""
     values, vectors = torch.linalg.eigh(matrix)
     rows = vectors * (values[-1] / values - 1).clamp_min(0).sqrt()
     inverse = Gain(Features(), Observed(rows[:0], rows[:0, 0])).pool(rows, 1.0)
     left_out = (chosen == 0).nonzero()[:, 0].tolist()
     form = rank_aware_form(inverse, len(left_out))
-    relaxation = Relaxation(inverse, Limits(), left_out, make_generator(0), form)
+    relaxation = Relaxation(inverse, Limits(), left_out, generator, form)
     found = relaxation.solve(BoundAt(len(left_out)), clock, tolerance=2e-4, effort=_EFFORT)
     slopes = values[-1].log() - found.slopes
     return values.log().sum().item() + found.offset - slopes.sum().item(), slopes

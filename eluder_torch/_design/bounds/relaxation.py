@@ -16,7 +16,6 @@ from ..._domain.limits import Limits
 from ..._posterior.make_factor import uses_feature_form
 from ..._util.clock import Clock
 from ..._util.memory import allowed_entries, chunks
-from ..._util.seeds import make_generator
 from ..criteria.base import Pool
 from .certificate import Bounds, Certificate, prior_certificate
 from .rank_aware import rank_aware_form
@@ -111,7 +110,6 @@ class Relaxation:
         """After `solve`: `best`, or a better one from the rank-aware relaxation."""
         size = self.weights.sum().item()
         other = copy.copy(self)
-        other._generator = make_generator(0)  # so that the search's own draws stay as they are
         other._form = rank_aware_form(self.pool, size)
         if other._form is None or self.tangent is None or clock.expired():
             return best

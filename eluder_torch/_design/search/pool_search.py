@@ -75,7 +75,8 @@ def search_pool(
         with clock.share(0.6):
             relaxation.offer_to(bounds, clock, proved=enumerated is not None)
             if bounds.final > best.gain * _CLOSE_ENOUGH and best.picks:
-                for certificate, source in dense_certificates(pool, limits, best.picks, clock):
+                others = dense_certificates(pool, limits, best.picks, generator, clock)
+                for certificate, source in others:
                     bounds.offer(certificate.bounds(size), source)
         tangent = relaxation.tangent
     if size and enumerated is None:

@@ -86,7 +86,7 @@ class StandIn(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, original: nn.Module) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._shared: set[UntypedStorage] = set()
         self._saved: dict[UntypedStorage, UntypedStorage] = {}
         self._originals, self._thread = set(map(id, original.modules())), threading.get_ident()
@@ -122,7 +122,7 @@ class StandIn(TorchDispatchMode):
                 if argument.alias_info and argument.alias_info.is_write:
                     written = {x.untyped_storage() for x in tree_leaves(value) if _is_plain(x)}
                     for storage in (written & self._shared) - self._saved.keys():
-                        self._saved[storage] = storage.clone()  # type: ignore[no-untyped-call]
+                        self._saved[storage] = storage.clone()
         return func(*args, **(kwargs or {}))
 
     def restore_weights(self) -> None:

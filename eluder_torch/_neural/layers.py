@@ -107,8 +107,8 @@ class Tap:
             x, lengths = pad_packed_sequence(packed, batch_first=True)
             return self._pooled(x, torch.arange(x.shape[1]) < lengths[:, None])
         if x.is_nested:  # as torch's encoder passes padded batches in evaluation
-            real = pad_sequence([t.new_ones(len(t), dtype=torch.bool) for t in x.unbind()], True)
-            return self._pooled(pad_sequence(list(x.unbind()), batch_first=True), real)
+            ones = [t.new_ones(len(t), dtype=torch.bool) for t in x.unbind()]
+            return self._pooled(pad_sequence([*x.unbind()], True), pad_sequence(ones, True))
         if x.ndim < 3 or (x.ndim > 3 and self._reduce == "flatten"):
             return self._as_it_is(x)
         if self._reduce == "spatial_mean":
@@ -137,7 +137,7 @@ class Tap:
         if self._reduce == "flatten" and self._training:
             self._reduce = "token_mean"
         if self._reduce == "spatial_mean":
-            self.padding.refuse("it gives sequences, which 'spatial_mean' does not pool")
+            raise ValueError(f"layer {self.name!r} gives sequences. Pass reduce='token_mean'.")
         real = None if real is None else real.to(x.device)
         return x if self._reduce == "flatten" else _from_tokens(x, str(self._reduce), real)
 

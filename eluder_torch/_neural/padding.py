@@ -22,7 +22,8 @@ class Padding:
 
     def __init__(self, model: nn.Module, layer: nn.Module, name: str, mask: Mask) -> None:
         self._name, self._mask = name, mask
-        self._holders = {module for module in model.modules() if layer in module.modules()}
+        eager_parts = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
+        self._holders = {module for module in eager_parts if layer in module.modules()}
         hooked = (*self._holders, *(self._mask_takers(model) if mask is None else ()))
         self._hooked = {module: _argument_names(module) for module in hooked}
         self._reset(None)
@@ -103,9 +104,9 @@ class Padding:
             if call.is_tower:
                 return self._of_tower(call, x)
             one_sequence = not isinstance(call.module, nn.Transformer)
-            if one_sequence and type(call.module).__module__.startswith("torch.nn."):
-                for real in call.real_by_keys():
-                    return real
+            of_torch = type(call.module).__module__.startswith("torch.nn.")
+            if one_sequence and of_torch and (found := call.real_by_keys()):
+                return found[0]
         if (agreed := self._agreed(trust_ids=True)) is None:
             self._unmasked = sorted(x.shape[:2])
         return agreed

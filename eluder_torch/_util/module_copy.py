@@ -64,7 +64,8 @@ class ModuleCopy:
             return getattr(owner, value.__name__)
         if kind is functools.partial:
             keywords = {name: self.counterpart(part) for name, part in value.keywords.items()}
-            bound = functools.partial(*map(self.counterpart, (value.func, *value.args)), **keywords)
+            function, *args = map(self.counterpart, (value.func, *value.args))
+            bound = functools.partial(function, *args, **keywords)
             vars(bound).update(vars(value))
             return bound
         self._copies[id(value)] = value  # it may refer to itself

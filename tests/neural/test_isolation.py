@@ -171,4 +171,5 @@ def test_a_scripted_or_compiled_part_runs_in_evaluation_mode_and_stays(wrap):
     part = regularised()
     model, expected = nn.Sequential(wrap(part), nn.Tanh()), copy.deepcopy(part).eval()(X).tanh()
     assert_close(extract(model, "1", X), expected.detach())
+    assert_close(extract(model[0], "", X).tanh(), expected.detach())
     assert all(module.training for module in model.modules())

@@ -51,7 +51,7 @@ def select_batch(
     mask: Mask = None,
     normalize: Normalize = "rows",
     forward: Forward | None = None,
-    batch_size: int = 256,
+    batch_size: int | None = None,
     seed: int = 0,
 ) -> Tensor:
     """Choose the items of a pool to label next, greedily by the gain of their features.
@@ -89,7 +89,7 @@ def select_batch(
         mask: Which tokens are real, if that is not found; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch, as a function of (model, batch).
-        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
+        batch_size: How many inputs to run at once; 256 by default. A `DataLoader` has its own.
         seed: Seeds the sketch, and whatever the network and the loader draw.
 
     Returns:
@@ -105,7 +105,13 @@ def select_batch(
     """
     name, with_doubt = "" if layer is None else layer, layer is None and scores is None
     extractor = Extractor(name, reduce, mask, normalize, forward, batch_size, seed)
+    extractor.require_used(pool, "pool")
     if layer is None:
+        if reduce != "flatten":
+            raise ValueError(
+                "reduce is given, but with layer=None the features are rows already. Drop it, or "
+                "name a layer."
+            )
         extractor = replace(extractor, forward=head_forward(forward, with_doubt=with_doubt))
     size, noise = as_count(size, "size"), as_scale(noise, "noise")
     require_kernel(kernel)
@@ -153,7 +159,7 @@ def _read(
     """Raw features, the items that they are of, the labelled items, and the data set's length."""
     labeled = [] if labeled is None else labeled
     if isinstance(pool, Dataset):
-        pool = DataLoader(pool, extractor.batch_size)
+        pool = DataLoader(pool, extractor.step)
     if not isinstance(pool, DataLoader):
         kept_sparse = ready and is_sparse(pool)
         rows = as_sparse(pool, "pool") if kept_sparse else _raw(model, extractor, pool, "pool")
@@ -180,7 +186,7 @@ def _raw(model: nn.Module, extractor: Extractor, inputs: Any, name: str) -> Tens
     if is_sparse(inputs):
         rows = as_sparse(inputs, name)
         numbers: Any = range(rows.shape[0])
-        inputs = DataLoader(numbers, extractor.batch_size, collate_fn=lambda i: dense(rows[i]))
+        inputs = DataLoader(numbers, extractor.step, collate_fn=lambda i: dense(rows[i]))
     return extractor.raw(model, inputs, name).rows
 
 

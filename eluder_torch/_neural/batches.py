@@ -66,7 +66,7 @@ def leaves_of(batch: Any) -> list[Any]:
 
 
 def tensors_in(batch: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(batch) if isinstance(leaf, Tensor)]
+    return [tensor for _, tensor in named_tensors(batch)]
 
 
 def named_tensors(batch: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -82,23 +82,8 @@ def leading_tensor(batch: Any) -> Tensor | None:
     return next((tensor for tensor in tensors_in(batch) if tensor.ndim), None)
 
 
-def crops_in(batch: Any) -> list[Tensor]:
-    """The images or sequences of different sizes with which a batch begins, if it does."""
-    parts = list((parts_of(batch) or {}).values())
-    if not parts or not all(isinstance(part, Tensor) for part in parts):
-        return crops_in(parts[0]) if parts else []
-    if isinstance(batch, list | tuple) and len({(t.ndim, t.dtype) for t in parts}) == 1:
-        shapes = {t.shape for t in parts}
-        images = parts[0].ndim > 2 and len({shape[:-2] for shape in shapes}) == 1
-        if len(shapes) > 1 and (images or len({shape[1:] for shape in shapes}) == 1):
-            return parts
-    return []
-
-
 def size_of(batch: Any) -> int | None:
     """How many inputs a batch holds. None for an object that only the user's code can read."""
-    if len({len(crop) for crop in crops_in(batch)}) > 1:
-        return len(crops_in(batch))
     if (first := leading_tensor(batch)) is not None:
         return len(first)
     if isinstance(batch, np.ndarray) and batch.ndim:
@@ -216,13 +201,6 @@ def default_forward(model: nn.Module, batch: Any) -> Any:
             raise TypeError(
                 f"model is a {kind}, which has no forward method. Say how to run it, as in "
                 "forward=lambda model, batch: model.encoder(batch[0])."
-            ) from error
-        if crops := crops_in(batch):
-            where = "batch[0]" if x is crops[0] else "batch[0][0]"
-            raise ValueError(
-                f"{kind} failed on a batch of {len(crops)} crops of different sizes. To pick one "
-                f"view, pass forward=lambda model, batch: model({where}). A forward that runs "
-                "them all gives one row for each crop."
             ) from error
         if leading_tensor(x) is None:
             raise TypeError(

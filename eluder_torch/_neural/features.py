@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from .._util.checks import as_count, require_choice, require_finite
 from .._util.devices import float64_device
@@ -54,7 +55,7 @@ class Extractor:
     mask: Mask
     normalize: Normalize
     forward: Forward | None
-    batch_size: int
+    batch_size: int | None
     seed: int
 
     def __post_init__(self) -> None:
@@ -75,8 +76,33 @@ class Extractor:
                 "batch, or False. Put a tensor of masks in the batch, so that it is split with it."
             )
         require_choice(self.normalize, "normalize", get_args(Normalize))
-        object.__setattr__(self, "batch_size", as_count(self.batch_size, "batch_size", least=1))
+        if isinstance(self.layer, Gradients) and self.reduce != "flatten":
+            raise ValueError(
+                f"reduce is {reprlib.repr(self.reduce)}, but Gradients gives rows already. Drop "
+                "it, or choose what to differentiate with Gradients(output=…)."
+            )
+        if self.batch_size is not None:
+            as_count(self.batch_size, "batch_size", least=1)
         object.__setattr__(self, "seed", as_count(self.seed, "seed"))
+
+    @property
+    def step(self) -> int:
+        """The inputs in a batch, unless a loader makes the batches."""
+        return 256 if self.batch_size is None else int(self.batch_size)
+
+    def require_used(self, inputs: Any, name: str) -> None:
+        """Refuse options that would do nothing on these inputs, which are None in training."""
+        if self.batch_size is not None and (inputs is None or isinstance(inputs, DataLoader)):
+            raise ValueError(
+                f"batch_size is {self.batch_size}, but {name} comes in batches already. Drop it, "
+                "and set the DataLoader's own."
+            )
+        pools = not callable(self.reduce) and (self.reduce != "flatten" or inputs is None)
+        if self.mask is not None and not pools:
+            raise ValueError(
+                f"mask is given, but reduce={reprlib.repr(self.reduce)} does not use it. Drop it, "
+                "or name a layer and pass reduce='token_mean', 'first_token' or 'last_token'."
+            )
 
     def require_layer(self, model: nn.Module) -> None:
         name = self.layer.layer if isinstance(self.layer, Gradients) else self.layer
@@ -106,20 +132,21 @@ def extract_together(
     name: str,
     prepare: Forward = lambda model, batch: batch,
 ) -> list[Extracted]:
-    """Raw features for extractors that differ only in `layer`. Named layers share one pass."""
+    """Raw features for extractors with one `forward` and seed. Named layers share one pass."""
     options = extractors[0]
-    batches: Any = batches_of(inputs, name, options.batch_size)
+    batches: Any = batches_of(inputs, name, options.step)
     parts: list[list[Tensor]] = [[] for _ in extractors]
     taps, gradients = {}, {}
     with standing_in(unwrapped(model), options.seed) as stand_in, closing(batches):
         model, forward = stand_in.model, stand_in.counterpart(options.forward or default_forward)
-        reduce = stand_in.counterpart(options.reduce)
         for index, extractor in enumerate(extractors):
             if isinstance(layer := extractor.layer, Gradients):
                 layer = replace(layer, output=stand_in.counterpart(layer.output))
                 gradients[index] = GradientRows(model, layer, forward, options.seed)
             else:
-                taps[index] = Tap(model, layer, reduce, options.mask)
+                taps[index] = Tap(
+                    model, layer, stand_in.counterpart(extractor.reduce), extractor.mask
+                )
         for given in batches:
             require_unpacked(given)
             with stand_in.running():
@@ -159,7 +186,7 @@ def extract_features(
     mask: Mask = None,
     normalize: Normalize = "none",
     forward: Forward | None = None,
-    batch_size: int = 256,
+    batch_size: int | None = None,
     seed: int = 0,
 ) -> Tensor:
     """Return a layer's outputs, or the network's gradients, as one row for each input.
@@ -170,8 +197,8 @@ def extract_features(
     Args:
         model: Any network.
         layer: A name from `model.named_modules()`, "" for the output, or `Gradients`. Of a tuple
-            or a dict the first tensor that is not a scalar loss is taken. Of several calls the
-            last is, unless they run a batch's crops of different sizes, which get a row each.
+            or a dict the first tensor that is not a scalar loss is taken. If the layer runs
+            several times for a batch, its last output is taken.
         inputs: A tensor (n, …), a list of n strings, a tuple or dict of such columns, a `Dataset`
             or a `DataLoader`.
         reduce: For outputs with more than two dimensions: "flatten"; "spatial_mean" for
@@ -186,7 +213,7 @@ def extract_features(
             loader's own classes. By default a tensor or a list of strings is passed as it is, a
             tuple gives its first item, and a dict gives keyword arguments, less any "label" or
             "labels" that the model does not take.
-        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
+        batch_size: How many inputs to run at once; 256 by default. A `DataLoader` has its own.
         seed: Seeds the sketch, and whatever the network and the loader draw.
 
     Returns:
@@ -199,4 +226,5 @@ def extract_features(
         torch.Size([10, 4])
     """
     extractor = Extractor(layer, reduce, mask, normalize, forward, batch_size, seed)
+    extractor.require_used(inputs, "inputs")
     return extractor.finished(extractor.raw(model, inputs, "inputs").rows, "inputs")

@@ -44,7 +44,7 @@ def head_forward(forward: Forward | None, *, with_doubt: bool) -> Callable[[Any,
 
 def _doubt(model: nn.Module, head: Tensor, output: Any) -> Tensor:
     """What the model makes of its `head`'s output shows what that means."""
-    logits, tolerance = for_float64(head).double(), 16 * max(torch.finfo(head.dtype).eps, 1e-7)
+    logits, tolerance = for_float64(head).double(), max(4 * torch.finfo(head.dtype).eps, 1e-5)
     returned = [x.to(logits.device).double() for x in tensors_in(output) if x.shape == head.shape]
 
     def close(x: Tensor, y: Tensor) -> bool:

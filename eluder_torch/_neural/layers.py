@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
 from .._util.devices import for_float64
-from .batches import Forward, crops_in, default_forward, for_model, leading_tensor, rows_of, size_of
+from .batches import Forward, for_model, leading_tensor, rows_of, size_of
 from .isolation import Hook, standing_in
 from .padding import Mask, Padding
 
@@ -217,15 +217,12 @@ def _from_tokens(x: Tensor, reduce: str, real: Tensor | None) -> Tensor:
 
 def layer_rows(model: nn.Module, taps: list[Tap], forward: Forward, batch: Any) -> list[Tensor]:
     """The features (n, p) of one batch at each tap, from one pass."""
-    seen: dict[Tap, list[Tensor]] = {tap: [] for tap in taps}
+    seen: dict[Tap, Tensor] = {}
     # Before the model can change the batch. Without a tensor, its size is too unsure to insist on.
-    first, crops = leading_tensor(batch), crops_in(batch)
-    size = None if first is None else len(first)
-    if crops and forward is default_forward and isinstance(batch, list | tuple):
-        crops = crops_in(batch[0])  # the model gets no more, so the rest are its targets
+    size = None if (first := leading_tensor(batch)) is None else len(first)
 
     def keep(tap: Tap, module: nn.Module, inputs: Any, output: Any) -> None:
-        seen[tap] = [*(seen[tap] if crops else ()), tap.rows(output)]
+        seen[tap] = tap.rows(output)
 
     with ExitStack() as hooks:
         for tap in taps:
@@ -237,27 +234,19 @@ def layer_rows(model: nn.Module, taps: list[Tap], forward: Forward, batch: Any) 
         for tap in taps:
             if not tap.name:
                 keep(tap, model, None, output)
-    return [_for_each_input(tap.name, calls, size, crops) for tap, calls in seen.items()]
-
-
-def _for_each_input(
-    name: str, calls: list[Tensor], size: int | None, crops: list[Tensor]
-) -> Tensor:
-    """The last call's rows, or those of every call if together they ran each crop."""
-    if not calls:
-        raise ValueError(
-            f"layer is {name!r}, which did not run when the model was called. Name a layer that "
-            "does, or pass forward=lambda model, batch: … to call the part that holds it."
-        )
-    if crops and sum(map(len, calls)) in (len(crops), sum(map(len, crops))):
-        return joined(name, calls)
-    if size not in (None, len(calls[-1])) and len(calls[-1]) != len(crops):
-        raise ValueError(
-            f"layer {name!r} gave shape {tuple(calls[-1].squeeze(1).shape)} for {size} inputs. "
-            "Pass as reduce a function from its output to one row for each input, or, if an input "
-            "has several views, a forward that runs one view."
-        )
-    return calls[-1]
+    for tap in taps:
+        if tap not in seen:
+            raise ValueError(
+                f"layer is {tap.name!r}, which did not run when the model was called. Name a layer "
+                "that does, or pass forward=lambda model, batch: … to call the part that holds it."
+            )
+        if size not in (None, len(seen[tap])):
+            raise ValueError(
+                f"layer {tap.name!r} gave shape {tuple(seen[tap].squeeze(1).shape)} for {size} "
+                "inputs. Pass as reduce a function from its output to one row for each input, or, "
+                "if an input has several views, a forward that runs one view."
+            )
+    return [seen[tap] for tap in taps]
 
 
 def require_one_width(layer: object, parts: list[Tensor]) -> None:

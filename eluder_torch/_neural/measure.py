@@ -100,6 +100,8 @@ class Meter:
         effort: Effort,
         restarts: int,
         time_limit: float | None,
+        *,
+        usual: Effort,
     ) -> None:
         self.epsilon = None if epsilon is None else as_number(epsilon, "epsilon")
         self.radius = as_number(radius, "radius")
@@ -110,6 +112,11 @@ class Meter:
         Clock(time_limit)
         self.gain_only, self.effort, self.time_limit = bool(gain_only), effort, time_limit
         self.restarts = as_count(restarts, "restarts")
+        if gain_only and (effort != usual or restarts or time_limit is not None):
+            raise ValueError(
+                "gain_only is True, so there is no bracket for effort, restarts or time_limit to "
+                "act on. Drop them, or drop gain_only."
+            )
 
     @detached
     def measure(self, extractor: Extractor, found: Extracted, epsilon: float) -> FeatureMeasurement:
@@ -155,7 +162,7 @@ def measure_features(
     mask: Mask = None,
     normalize: Normalize = "none",
     forward: Forward | None = None,
-    batch_size: int = 256,
+    batch_size: int | None = None,
     gather: bool = False,
     restarts: int = 0,
     seed: int = 0,
@@ -182,7 +189,7 @@ def measure_features(
         mask: Which tokens are real, if that is not found; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch, as a function of (model, batch).
-        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
+        batch_size: How many inputs to run at once; 256 by default. A `DataLoader` has its own.
         gather: Whether the processes of a distributed run each hold a shard of the probe. They
             must then all make this call, and all get the result for the whole probe.
         restarts: How many more sequences to grow, each of which may raise the lower end a little.
@@ -198,8 +205,9 @@ def measure_features(
         (3, 3, 8.5)
     """
     extractor = Extractor(layer, reduce, mask, normalize, forward, batch_size, seed)
+    extractor.require_used(probe, "probe")
     epsilon = as_number(epsilon, "epsilon")
-    meter = Meter(epsilon, radius, noise, gain_only, effort, restarts, time_limit)
+    meter = Meter(epsilon, radius, noise, gain_only, effort, restarts, time_limit, usual="default")
     require_flag(gather, "gather")
 
     def extract() -> list[Extracted]:

@@ -68,7 +68,7 @@ class EluderMonitor(Callback):
         mask: Which tokens are real, if that is not found; see `extract_features`.
         normalize: "none", "rows", "global" or "centered"; see `extract_features`.
         forward: How to run a batch of the probe, as a function of (model, batch).
-        batch_size: How many inputs to run at once. A `DataLoader` keeps its own.
+        batch_size: How many inputs to run at once; 256 by default. A `DataLoader` has its own.
         gather: Whether to join the rows of all the processes of a distributed run, or use those
             of the first. By default they are joined, unless the probes are identical, and without
             a `DistributedSampler`'s repeats.
@@ -107,7 +107,7 @@ class EluderMonitor(Callback):
         mask: Mask = None,
         normalize: Normalize = "none",
         forward: Forward | None = None,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         gather: bool | None = None,
         restarts: int = 0,
         seed: int = 0,
@@ -115,12 +115,18 @@ class EluderMonitor(Callback):
         figure: str | os.PathLike[str] | None = None,
     ) -> None:
         layers: list[Any] = list(layer) if isinstance(layer, list | tuple) else [layer]
-        extractors = [
-            Extractor(each, reduce, mask, normalize, forward, batch_size, seed) for each in layers
-        ]
+        extractors = []
+        for each in layers:
+            # Beside named layers, `reduce` and `mask` are for those alone.
+            beside = isinstance(each, Gradients) and any(isinstance(x, str) for x in layers)
+            pooling: tuple[Reduce, Mask] = ("flatten", None) if beside else (reduce, mask)
+            extractors.append(Extractor(each, *pooling, normalize, forward, batch_size, seed))
+            extractors[-1].require_used(probe, "training's data" if probe is None else "probe")
         self.names = _names_of(layers, name)
         self._extractors = dict(zip(self.names, extractors, strict=True))
-        self._meter = Meter(epsilon, radius, noise, gain_only, effort, restarts, time_limit)
+        self._meter = Meter(
+            epsilon, radius, noise, gain_only, effort, restarts, time_limit, usual="quick"
+        )
         self.every_n_steps = as_count(every_n_steps, "every_n_steps", least=1)
         if gather is not None:
             require_flag(gather, "gather")

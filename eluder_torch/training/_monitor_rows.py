@@ -78,9 +78,7 @@ class ProbeRows(RowSource):
 
             def read() -> tuple[int, str]:
                 with seeded(options.seed):
-                    batches.extend(
-                        map(cloned, batches_of(self._probe, "probe", options.batch_size))
-                    )
+                    batches.extend(map(cloned, batches_of(self._probe, "probe", options.step)))
                 return len(batches), _fingerprint(batches) if world_size() > 1 else ""
 
             counts, fingerprints = zip(*from_every_rank(read), strict=True)

@@ -112,7 +112,7 @@ def test_strings_reach_the_forward_that_tokenises():
     shard = DataLoader(TEXTS, 2, sampler=DistributedSampler(TEXTS, 3, 2, shuffle=False))
     for inputs, rows in ((TEXTS, lengths), (DataLoader(TEXTS, 3), lengths), (shard, lengths[2::3])):
         assert_close(extract(model, et.neural.Gradients(), inputs, forward=forward), rows)
-        found = extract(model, "", inputs, forward=forward, batch_size=3)
+        found = extract(model, "", inputs, forward=forward)
         assert_close(found.float(), model(rows.float()).detach())
     with pytest.raises(TypeError, match=r"forward=.*tokenize"):
         extract(model, "", TEXTS)
@@ -146,19 +146,17 @@ def test_an_output_squeezed_to_a_scalar_is_no_loss():
     assert_close(found.float(), x)
 
 
-@pytest.mark.parametrize("shape", [(3,), (5, 3)])
-def test_crops_get_a_row_each_or_a_way_to_pick_one(shape):
-    pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-    model = nn.Sequential(nn.Conv2d(3, 2, 3), pool)
-    crops = [torch.randn(*shape, side, side) for side in (32, 32, 16, 16, 16, 16)]
+def test_several_views_of_an_input_are_refused_until_one_is_picked():
+    model = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    crops = [torch.randn(5, 3, side, side) for side in (32, 32, 16, 16, 16, 16)]
 
     def by_size(model, crops):
-        return [model(torch.stack(c).flatten(0, -4)) for c in (crops[:2], crops[2:])]
+        return [model(torch.cat(c)) for c in (crops[:2], crops[2:])]
 
-    expected = torch.cat([model(crop.view(-1, *crop.shape[-3:])) for crop in crops]).detach()
-    assert_close(extract(model, "1", loader_of(crops), forward=by_size).float(), expected)
-    with pytest.raises(ValueError, match=r"6 crops.*pick one view.*model\(batch\[0\]\[0\]\)"):
-        extract(model, "1", loader_of((crops, torch.zeros(5))))
+    with pytest.raises(ValueError, match=r"\(20, 2\) for 5 inputs.*runs one view"):
+        extract(model, "2", loader_of(crops), forward=by_size)
+    found = extract(model, "2", loader_of(crops), forward=lambda m, crops: m(crops[2]))
+    assert_close(found.float(), model(crops[2]).detach())
 
 
 def test_a_mistyped_name_in_a_large_model_gets_the_nearest_few():
@@ -228,7 +226,7 @@ def test_a_mask_is_seen_on_its_way_into_a_bare_encoder_layer():
     assert_close(extract(model, "1", x, forward=run, reduce="token_mean"), torch.stack(expected))
 
 
-def test_columns_of_different_sizes_need_not_be_crops():
+def test_columns_may_differ_in_size():
     bag, columns = nn.EmbeddingBag(9, 4), (torch.arange(8), IDS.flatten(), torch.arange(8) * 5)
     found = extract(bag, "", DataLoader([columns], None), forward=lambda m, b: m(*b[1:]))
     assert_close(found.float(), bag.weight[IDS].mean(1))

@@ -42,7 +42,8 @@ def test_every_kind_of_input_gives_the_same_rows():
     maps = model[0](x).detach().double()  # the next layer overwrites these
     data = TensorDataset(x, torch.arange(11))
     for inputs in (x, x.double().numpy(), (x, x), {"input": x}, data, DataLoader(data, 4)):
-        found = et.neural.extract_features(model, "0", inputs, batch_size=3)
+        size = None if isinstance(inputs, DataLoader) else 3
+        found = et.neural.extract_features(model, "0", inputs, batch_size=size)
         assert_close(found, maps.flatten(1), rtol=0, atol=1e-6)
     assert_close(
         et.neural.extract_features(model, "0", x, reduce="spatial_mean"), maps.mean((2, 3))
@@ -234,6 +235,27 @@ def test_mistakes():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             et.neural.extract_features(*arguments, **options)
+
+
+def test_an_option_that_would_do_nothing_is_refused():
+    model, x, monitor = nn.Linear(2, 3), torch.ones(4, 2), et.training.EluderMonitor
+    extract, measure = et.neural.extract_features, et.neural.measure_features
+    select, gradients = et.neural.select_batch, et.neural.Gradients()
+    for call, message in [
+        (lambda: extract(model, "", DataLoader(x), batch_size=2), "batch_size is 2"),
+        (lambda: select(model, "", DataLoader(x), 1, noise=1, batch_size=2), "batch_size is 2"),
+        (lambda: monitor("body", batch_size=2), "batch_size is 2"),
+        (lambda: extract(model, gradients, x, reduce="token_mean"), "gives rows already"),
+        (lambda: monitor(gradients, x, reduce="token_mean"), "gives rows already"),
+        (lambda: select(model, None, x, 1, noise=1, reduce="token_mean"), "are rows already"),
+        (lambda: extract(model, "", x, mask="kept"), "does not use it"),
+        (lambda: monitor("body", mask="kept", reduce=torch.tanh), "does not use it"),
+        (lambda: measure(model, "", x, epsilon=1, gain_only=True, restarts=2), "no bracket"),
+        (lambda: monitor("body", gain_only=True, effort="thorough"), "no bracket"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert len(monitor(["body", gradients], x, reduce="token_mean", mask="kept").names) == 2
 
 
 def regularised_network():

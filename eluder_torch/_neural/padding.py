@@ -100,7 +100,7 @@ class Padding:
         if self._mask is not None:
             return self._named
         self._before, self._since = self._before + self._since, []
-        for call in reversed(self.calls):
+        for call in self.calls[::-1]:
             if call.is_tower:
                 return self._of_tower(call, x)
             one_sequence = not isinstance(call.module, nn.Transformer)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._covariance.recognise import Kernel, as_scalar_covariance
+from .._covariance.resolution import require_resolved
 from .._domain.box import Box, region_of
 from .._domain.limits import Limits
 from .._domain.listing import finite_points
@@ -94,6 +95,8 @@ def design_problem(
         noise = _noise(objective.noise, points, box is not None)
         seen_noise = as_given_noise(given_noise, seen, noise, batched=False).detach()
         criterion = kernel_criterion(objective, like, Observed(seen, seen_noise.expand(len(seen))))
+        require_resolved(criterion.covariance, points, name, [seen])
+        require_resolved(criterion.covariance, given, "given", [points])
     else:
         noise = like.new_ones(1)
         criterion = function_criterion(objective, seen, given_noise, size, limits, dtype)

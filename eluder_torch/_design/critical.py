@@ -6,6 +6,7 @@ import math
 import torch
 
 from .._covariance.recognise import Kernel
+from .._covariance.resolution import require_resolved
 from .._domain.box import Box
 from .._domain.limits import REPEATS
 from .._util.checks import TensorLike, as_number
@@ -61,6 +62,7 @@ def critical_gain(
     """
     clock, generator, rate = Clock(time_limit, progress), make_generator(seed), as_number(c, "c")
     problem = gain_problem(domain, kernel, noise, generator)
+    require_resolved(problem.criterion.covariance, domain, "domain")
     pool = problem.pool
     if len(pool) == 0:
         return Bracket(1, 1, False)

@@ -53,9 +53,9 @@ def make_design(
     error = len(chosen) * rounding if rounding and len(chosen) else 0.0
     if error > max(0.01 * gain, 1e-7):
         warn(
-            f"noise={chosen.noise.min().item():g} is too small for float64 to resolve beside "
-            "the kernel's variance. The gain is an estimate, the search may miss better points, "
-            "and the upper bound, which still holds, is loose. Raise noise.",
+            f"noise={chosen.noise.min().item():g} is so small beside the kernel's variance that "
+            f"the proofs must allow for a gain_error of {error:.2g}. The upper bound still holds, "
+            "but it is loose, and efficiency is low. Raise noise.",
             PrecisionWarning,
         )
     upper = bounds.values.clone()

@@ -37,7 +37,7 @@ class Design:
         points: Shape (T, d); for the library's criteria, in greedy order.
         indices: Their rows in the pool; None on a `Box`.
         gain: The criterion's value at `points`, so a lower bound on the best. Gains are in nats.
-        gain_error: A bound on the rounding error in `gain`; infinity if float64 cannot tell.
+        gain_error: A worst-case bound on the rounding error in `gain`, or infinity.
         upper_bound: No design within the same limits has more. Infinity if nothing is proved.
         certificate: Where that bound comes from: "enumeration", "relaxation", "rank-aware", "linx",
             "complement", "submodularity", "prior variance", "target information", "target rank"

@@ -170,9 +170,10 @@ def test_bad_flags(eluder, flags, message):
     assert message in eluder.error(f"design s.csv {'--size 1' * ('--size' not in flags)} {flags}")
 
 
-def test_unresolved_noise_is_called_an_estimate(eluder):
+def test_tiny_noise_is_called_an_estimate_or_refused(eluder):
     np.save("x.npy", np.zeros((9, 1)))
-    status, out, err = eluder.run(f"design x.npy --size 4 {RBF} --noise 1e-20 --greedy")
+    assert "too small for float64" in eluder.error(f"design x.npy --size 4 {RBF} --noise 1e-20")
+    status, out, err = eluder.run(f"design x.npy --size 4 {RBF} --noise 1e-12 --greedy")
     assert status == 0
     assert "(an estimate)" in out
     assert "warning: noise" in err

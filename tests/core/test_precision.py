@@ -68,20 +68,11 @@ def test_all_routes_warn_alike(route, x, kernel, noise, warns):
 UNRESOLVED = [(LINE, None, 1e-34), *((REPEATS, et.kernels.RBF(1), n) for n in (1e-14, 1e-20))]
 
 
-@pytest.mark.parametrize("route", BARE)
+@pytest.mark.parametrize("route", [*BARE, "design"])
 @pytest.mark.parametrize("problem", UNRESOLVED)
-def test_a_bare_number_that_rounding_decides_is_refused(route, problem):
+def test_a_gain_that_rounding_decides_is_refused(route, problem):
     with pytest.raises(ValueError, match=r"too small for float64.*Raise noise"):
         ROUTES[route](*problem)
-
-
-@pytest.mark.parametrize(("x", "kernel", "noise"), UNRESOLVED)
-def test_a_design_states_its_error_instead(x, kernel, noise):
-    with pytest.warns(et.PrecisionWarning):
-        design = et.greedy_design(x, len(x), kernel=kernel, noise=noise)
-    right = rank_one_gain(x, kernel, noise)
-    assert abs(design.gain - right) <= design.gain_error
-    assert right <= design.upper_bound + 1e-9
 
 
 def test_a_bandit_on_dependent_features():

@@ -65,3 +65,20 @@ class Window(gpytorch.kernels.Kernel):
 def test_a_kernel_that_is_no_covariance_is_refused_though_one_pick_would_hide_it(search):
     with pytest.raises(ValueError, match="its correlation matrix has the eigenvalue -"):
         search(kernel=Window(), noise=1.0)
+
+
+@pytest.mark.parametrize(
+    "search",
+    [
+        lambda x, **model: et.greedy_design(x, 3, **model),
+        lambda x, **model: et.maximize_gain(x, 3, **model),
+        lambda x, **model: et.greedy_design(x.double(), 3, given=x, **model),
+        lambda x, **model: et.critical_gain(x, c=1, **model),
+    ],
+)
+def test_times_that_float32_cannot_tell_apart_are_refused(search):
+    times = 1.7e9 + 5 * torch.arange(20, dtype=torch.float64)
+    model = {"kernel": et.kernels.RBF(10.0), "noise": 0.1}
+    with pytest.raises(ValueError, match="float32's spacing is 128"):
+        search(times.float(), **model)
+    assert repr(search(times, **model)) == repr(search(times - 1.7e9, **model))

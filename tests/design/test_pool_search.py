@@ -1,5 +1,6 @@
 import math
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch._design.search import pool_search
+from eluder_torch._posterior import precision
 
 import oracles
 from oracles import Spec, exact_gain, f64, noises, point_sets, rand, specs
@@ -77,17 +79,26 @@ def test_targets(spec, x, noise, enumerate_all):
 @settings(max_examples=20)
 @given(specs, point_sets(4, 6), st.sampled_from([1e-11, 1e-15, 1e-30]), st.booleans())
 def test_bounds_stay_sound_below_rounding(spec, x, noise, enumerate_all):
-    with warnings.catch_warnings():
+    # Such a gain would be refused, which would hide the bound.
+    with warnings.catch_warnings(), mock.patch.object(precision, "TOLERATED", math.inf):
         warnings.simplefilter("ignore", et.PrecisionWarning)
         design = search(enumerate_all, x * 1e-2, 3, kernel=spec.kernel(), noise=noise)
     best = max(exact_gain(spec, (x * 1e-2)[p], noise) for p in oracles.designs(len(x), 3))
     assert design.upper_bound >= best - 1e-13
 
 
-def test_noise_below_rounding_warns():
+def test_noise_near_rounding_gives_the_right_gain_and_a_loose_bound():
+    spec, x = Spec("rbf", 1.0), rand(200, 1)
     with pytest.warns(et.PrecisionWarning) as caught:
-        et.greedy_design(rand(200, 1), 30, kernel=et.kernels.RBF(1.0), noise=1e-18)
+        design = et.greedy_design(x, 30, kernel=spec.kernel(), noise=1e-12)
     assert any("still holds" in str(warning.message) for warning in caught)
+    assert design.gain == approx(exact_gain(spec, design.points, 1e-12), abs=30e-3)
+
+
+@pytest.mark.parametrize("search", [et.greedy_design, et.maximize_gain])
+def test_a_gain_that_rounding_decides_is_refused(search):
+    with pytest.raises(ValueError, match=r"too small for float64.*Raise noise"):
+        search(rand(40, 1), 30, kernel=et.kernels.RBF(1.0), noise=1e-18)
 
 
 @pytest.mark.parametrize(

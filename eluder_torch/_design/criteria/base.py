@@ -81,7 +81,7 @@ class Criterion(ABC):
         return 1
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        """What each point of a design adds to those before it; NaN unless `incremental`."""
+        """What each point adds, for a result: refused if rounding decides it. NaN by default."""
         return x.new_full((len(x),), math.nan)
 
     def pool(self, points: Tensor, noise: Tensor | float, prior: Tensor | None = None) -> "Pool":

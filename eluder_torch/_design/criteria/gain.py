@@ -19,7 +19,7 @@ class Gain(KernelCriterion):
         return gain_of(self.request(x, noise))
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        return increments_of_points(self.request(x, noise))
+        return increments_of_points(self.request(x, noise, strict=True))
 
     def state(self, pool: Pool, capacity: int) -> "GainState":
         return GainState(pool, self.factors(pool, capacity))

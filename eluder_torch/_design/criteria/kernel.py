@@ -73,8 +73,8 @@ class KernelCriterion(Criterion):
             factors[-1].add(*history)
         return factors
 
-    def request(self, x: Tensor, noise: Tensor) -> GainRequest:
-        return GainRequest(self.covariance, x, noise, *self.given)
+    def request(self, x: Tensor, noise: Tensor, *, strict: bool = False) -> GainRequest:
+        return GainRequest(self.covariance, x, noise, *self.given, strict=strict)
 
     def work(self, rows: Tensor, size: int, candidates: int) -> float:
         dims, total = rows.shape[-1], 0.0

@@ -42,7 +42,8 @@ class MeanGain(KernelCriterion):
         return gain_of(self.request(crossed, noise)).reshape(*x.shape[:-2], -1).mean(-1)
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        return increments_of_points(self.request(x, noise))[None].flatten(0, -2).mean(0)
+        each = increments_of_points(self.request(x, noise, strict=True))
+        return each[None].flatten(0, -2).mean(0)
 
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         """With one batch dimension."""

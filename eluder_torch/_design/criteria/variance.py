@@ -26,7 +26,8 @@ class PredictionVariance(KernelCriterion):
         return variance_increments(self.request(x, noise), self.targets.points, each=False)
 
     def increments(self, x: Tensor, noise: Tensor) -> Tensor:
-        return variance_increments(self.request(x, noise), self.targets.points, each=True)
+        request = self.request(x, noise, strict=True)
+        return variance_increments(request, self.targets.points, each=True)
 
     def _on_rows(self) -> "PredictionVariance":
         """Only Σφφᵀ over the targets matters, so d rows can stand for any number of them."""

@@ -47,9 +47,12 @@ def check_request(
     given: TensorLike | None,
     given_noise: TensorLike | None,
     *,
-    has_targets: bool = False,
+    fixed: bool = False,
 ) -> tuple[GainRequest, torch.dtype]:
-    """Return the request, and the dtype that its result should have."""
+    """Return the request, and the dtype that its result should have.
+
+    With `fixed`, or any given point, the kernel must be one fixed covariance.
+    """
     if given is None and given_noise is not None:
         raise ValueError("given_noise is the noise of given, which is None. Pass both, or neither.")
     points = as_points(x, "x")
@@ -59,7 +62,7 @@ def check_request(
         points = points.expand(0, columns)
     variances = as_noise(noise, "noise", points)
     seen = as_points_like(given, "given", points, "x")
-    covariance = as_covariance(kernel, points, once=not (has_targets or seen.shape[-2]))
+    covariance = as_covariance(kernel, points, once=not (fixed or seen.shape[-2]))
     require_resolved(covariance, points, "x", [seen])
     require_resolved(covariance, given, "given", [points])
     seen_variances = as_given_noise(given_noise, seen, variances)

@@ -73,7 +73,7 @@ def target_gain(
         >>> bool(et.target_gain(near, **options) > et.target_gain(far, **options))
         True
     """
-    request, dtype = check_request(x, kernel, noise, given, given_noise, has_targets=True)
+    request, dtype = check_request(x, kernel, noise, given, given_noise, fixed=True)
     aims, aim_noise = as_targets(targets, target_noise, request.covariance, request.x)
     batch = broadcast_batches(
         given=request.given.shape[:-2],

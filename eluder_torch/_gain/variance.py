@@ -28,7 +28,7 @@ def variance_gain(
     given: TensorLike | None,
     given_noise: TensorLike | None,
 ) -> Tensor:
-    request, dtype = check_request(x, kernel, noise, given, given_noise, has_targets=True)
+    request, dtype = check_request(x, kernel, noise, given, given_noise, fixed=True)
     aims, _ = as_targets(targets, None, request.covariance, request.x)
     return variance_increments(request, aims, each=False).to(dtype)
 

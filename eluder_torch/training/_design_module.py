@@ -8,7 +8,8 @@ from torch import Tensor
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .._domain.box import Box, region_of
 from .._domain.point_set import PointSet, require_bounds_only
-from .._gain.functional import information_gain
+from .._gain.functional import gain_of
+from .._gain.request import check_request
 from .._io.states import require_stamp, stamped
 from .._util.checks import TensorLike, as_count, as_number, as_points_like
 from .._util.devices import KeepsFloat64
@@ -89,13 +90,16 @@ class DesignModule(KeepsFloat64, SteppedModule):
     def gain(self) -> float:
         """Its gain, which is a lower bound on the best."""
         with torch.no_grad():
-            return information_gain(self.points, **self._problem).item()
+            return self._gain_of(self.points).item()
+
+    def _gain_of(self, points: Tensor) -> Tensor:
+        return gain_of(check_request(points, **self._problem, given_noise=None, fixed=True)[0])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self._unit.parameters(), lr=self._rate)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        gain = information_gain(self.forward(), **self._problem)
+        gain = self._gain_of(self.forward())
         self.gains.append(gain.item())
         self.log("information_gain", self.gains[-1], batch_size=1, prog_bar=True)
         return -gain

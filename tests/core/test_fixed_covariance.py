@@ -238,3 +238,11 @@ def test_gradients_of_a_width_reach_a_network_in_training_mode():
     call, weight = SEVERAL_EVALUATIONS["width"], network[0].weight
     found = torch.autograd.grad(call(x, et.kernels.Transformed(network)).sum(), weight)
     torch.testing.assert_close(found, torch.autograd.grad(call(network[0](x), None).sum(), weight))
+
+
+def test_a_trained_design_reports_the_gain_of_the_network_in_eval_mode():
+    network = nn.Sequential(nn.Linear(2, 8), nn.Dropout()).double()
+    kernel, box = et.kernels.Transformed(network), et.Box([0, 0], [1, 1])
+    module = et.training.DesignModule(box, 3, kernel=kernel, noise=0.1)
+    features = network[0](module.points).detach()
+    assert module.gain == approx(oracles.gain((features @ features.T).numpy(), 0.1))

@@ -42,9 +42,6 @@ def outcome(compute):
         return float(compute()), bool(caught)
 
 
-BARE = ("gain", "increments", "posterior")  # their results have no field for an error
-
-
 def rank_one_gain(x, kernel, noise):
     return math.log1p((len(x) if kernel else x.square().sum().item()) / noise)
 
@@ -68,7 +65,7 @@ def test_all_routes_warn_alike(route, x, kernel, noise, warns):
 UNRESOLVED = [(LINE, None, 1e-34), *((REPEATS, et.kernels.RBF(1), n) for n in (1e-14, 1e-20))]
 
 
-@pytest.mark.parametrize("route", [*BARE, "design"])
+@pytest.mark.parametrize("route", ["gain", "increments", "posterior", "design"])
 @pytest.mark.parametrize("problem", UNRESOLVED)
 def test_a_gain_that_rounding_decides_is_refused(route, problem):
     with pytest.raises(ValueError, match=r"too small for float64.*Raise noise"):

@@ -11,6 +11,7 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch._covariance.recognise import as_scalar_covariance
+from eluder_torch._domain.box import region_of
 from eluder_torch._domain.envelope import envelope_of
 
 import oracles
@@ -151,7 +152,7 @@ def test_a_term_may_be_negative_if_the_sum_is_valid(weight, valid):
 def test_only_structure_that_is_known_throughout_gets_an_envelope(kernel, foreign):
     covariance = as_scalar_covariance(kernel, rand(1, 2))
     assert covariance.foreign == foreign
-    assert (envelope_of(covariance, et.Box([0, 0], [1, 1])) is None) == foreign
+    assert (envelope_of(covariance, region_of(et.Box([0, 0], [1, 1]))) is None) == foreign
 
 
 def test_a_fresh_rff_kernel_draws_once_in_its_own_dtype():

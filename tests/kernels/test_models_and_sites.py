@@ -11,6 +11,7 @@ from pytest import approx
 
 import eluder_torch as et
 from eluder_torch._covariance.recognise import as_scalar_covariance
+from eluder_torch._domain.box import region_of
 from eluder_torch._domain.envelope import envelope_of
 
 from oracles import rand
@@ -160,7 +161,7 @@ def test_the_certificate_of_a_quadratic_is_near_the_continuous_optimum():
 def test_envelopes_hold(kernel):
     """The feature map's distance from its chord along each column, from the kernel's own matrix."""
     box = et.Box([-30, -100], [60, 170])
-    envelope = envelope_of(as_scalar_covariance(kernel, box.lower[None]), box)
+    envelope = envelope_of(as_scalar_covariance(kernel, box.lower[None]), region_of(box))
     sides = (box.upper - box.lower) / 4
     for column, start in itertools.product(range(2), box.lower + 3 * sides * rand(4, 2)):
         step = sides * (torch.arange(2) == column)

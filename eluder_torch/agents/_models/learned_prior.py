@@ -13,8 +13,9 @@ from ..._rollout.agent import Array
 _SHARES = np.linspace(0, 1, 11)  # of the pairs that are random, each as likely as the others
 _ROUTES = 4  # pairs that lead to a typical outcome, at which the data start to outweigh evenness
 _NEGLIGIBLE = 1e-15
-# The Beta of `draw_doubts`. More doubt finds rare outcomes sooner, and costs regret elsewhere.
-_DOUBT_SHAPE, _DOUBT_VISITS = 0.5, 10
+# A doubt is as if each pair had this many more visits, a number that each draw takes anew. With few
+# it crosses the task to retry a pair; with many it can follow a long path that is known to pay.
+_PRIOR_VISITS = 4, 200
 
 
 def draw_random_pairs(visits: Array, varied: Array, mass: float, rng: np.random.Generator) -> Array:
@@ -33,7 +34,8 @@ def draw_doubts(visits: Array, rng: np.random.Generator) -> Array:
     Without it no draw would retry a pair that it takes for deterministic, and one rare outcome
     among many pairs would be missed for good. It fades as 1/visits, as that outcome's chance does.
     """
-    sizes = rng.beta(_DOUBT_SHAPE, (visits + _DOUBT_VISITS) / 2)
+    prior_visits = np.exp(rng.uniform(*np.log(_PRIOR_VISITS)))
+    sizes = rng.beta(1, (visits + prior_visits) / 2)
     return np.copysign(sizes, rng.random(len(visits)) - 0.5)  # type: ignore[no-any-return]
 
 

@@ -25,11 +25,9 @@ def _layers(env: Any) -> Iterator[Any]:
 
 
 class _GymnasiumMixin(BonusMixin):
-    env: Any
-
     def _has_moving_normalizer(self) -> bool:
         kinds = NormalizeObservation, vector.NormalizeObservation
-        return any(isinstance(env, kinds) and env.update_running_mean for env in _layers(self.env))
+        return any(isinstance(env, kinds) and env.update_running_mean for env in _layers(self))
 
 
 class BonusReward(_GymnasiumMixin, gymnasium.Wrapper[Any, Any, Any, Any], RecordConstructorArgs):

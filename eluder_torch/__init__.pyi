@@ -37,6 +37,7 @@ from ._gain.layers import VarianceGain as VarianceGain
 from ._gain.targets import target_gain as target_gain
 from ._neural.bonus import ExplorationBonus as ExplorationBonus
 from ._posterior.posterior import Posterior as Posterior
+from ._regression.gaussian_process import GaussianProcess as GaussianProcess
 from ._rollout.comparison import Comparison as Comparison
 from ._rollout.comparison import compare as compare
 from ._rollout.loop import run as run

@@ -1,14 +1,11 @@
 """GP-UCB, built afresh from the runs so far, so that the user's files are the only state."""
 
-import warnings
-
 import torch
 from torch import Tensor
 
+from .._campaign.trials import ExhaustedError
 from .._io.tables.layout import spans
 from ..agents._bandits.gp_ucb import GPUCB
-from ..agents._bandits.outliers import OutlierWarning
-from ..agents._bandits.trials import ExhaustedError
 from .inputs.runs import Runs
 from .inputs.source import Source
 from .rounding import short_forms
@@ -31,18 +28,12 @@ class Campaign:
         # Sorted, so that sorting the sheet changes nothing.
         points, measured = runs.placed.points, runs.measured
         told = _sorted(torch.column_stack([points, runs.outcomes])[measured])
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", UserWarning)
-            agent.tell(told[:, :-1], told[:, -1])
-        self.warnings: list[str] = []
-        self.doubted = torch.zeros_like(measured)  # runs whose outcomes the model has changed
-        for warning in (record.message for record in caught):
-            if isinstance(warning, OutlierWarning):
-                at = (points[:, None] == warning.points).all(2).any(1) & measured
-                self.doubted |= at
-                self.warnings.append(_for_a_sheet(warning, runs, at))
-            else:
-                self.warnings.append(str(warning))
+        agent.tell(told[:, :-1], told[:, -1])
+        seen = agent._model.observations
+        wild = seen.rows[seen.gaps != 0, : told.shape[1]]
+        own = torch.column_stack([points, runs.outcomes])
+        doubted = (own[:, None] == wild).all(2).any(1) & measured  # far from similar runs
+        self.warnings = [_for_a_sheet(runs, doubted)] if doubted.any() else []
         agent.abandon(_sorted(torch.cat([points[runs.failed], runs.placed.closed])))
         agent.add_pending(_sorted(points[runs.pending]))
 
@@ -83,18 +74,10 @@ def _sorted(rows: Tensor) -> Tensor:
     return rows.new_tensor(sorted(rows.tolist())).reshape(rows.shape)
 
 
-def _for_a_sheet(warning: OutlierWarning, runs: Runs, at: Tensor) -> str:
-    """The agent names points and its own methods, where a sheet has rows to correct."""
+def _for_a_sheet(runs: Runs, at: Tensor) -> str:
     rows = [runs.rows[run] for run in at.nonzero()[:, 0]]
     outcomes = ", ".join(f"{outcome:g}" for outcome in runs.outcomes[at].tolist())
-    what = f"{outcomes} in {spans(rows)}"
-    if warning.is_slip:
-        return (
-            f"The model uses {warning.taken:g} in place of {what}, which similar runs contradict. "
-            "Correct it if it is a slip. If it is right, repeat that run and add it as a new row."
-        )
     return (
-        f"The model uses {warning.taken:g}, still its worst outcome, in place of {what}: anything "
-        "so much worse than the rest would hide their differences. Correct a slip, and write "
-        "'failed' for a run that failed."
+        f"Similar runs do not explain {outcomes} in {spans(rows)}, so the model allows for a slip "
+        "and for a sharp local effect. Correct a slip, and write 'failed' for a run that failed."
     )

@@ -127,6 +127,10 @@ class Factor(ABC):
     def mean(self, y: Tensor, x: Tensor | None) -> Tensor:
         """Posterior mean for targets y (n, k), at x or with None on the pool."""
 
+    def moments(self, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`mean` for targets (*batch, n), and `variance`, at once and with gradients in x."""
+        return self.mean(y[..., None], x)[..., 0], self.root(x).square().sum(-1)
+
     @abstractmethod
     def covariance_with(self, index: Index) -> Tensor:
         """The posterior covariance with one candidate, as a function in the kernel's RKHS.

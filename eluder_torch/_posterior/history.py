@@ -56,8 +56,8 @@ class History:
             factor = make_factor(self._covariance, self.pool, batch=batch, capacity=capacity)
             self._gain = sum((self.extend(factor, *block) for block in self.blocks), 0.0)
             if self.blocks:
-                points, noise = map(torch.cat, zip(*self.blocks, strict=True))
-                self._check(factor, points, noise)
+                points, noises = zip(*self.blocks, strict=True)
+                self._check(factor, torch.cat(points), torch.cat(noises, -1))
             self._factor = factor
         return self._factor
 

@@ -234,6 +234,19 @@ class KernelFactor(Factor):
         parts = chunks(len(x), size, least=1024, device=x.device)
         return torch.cat([self._explained(x[part]).mT @ whitened for part in parts], -2)
 
+    def moments(self, y: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        size, prior = self.size, self.covariance.diagonal(x)
+        whitened = solve_lower(self._lower[..., :size, :size], y[..., None])
+
+        def both(part: slice) -> Tensor:
+            explained = self._explained(x[part])
+            return torch.stack([(whitened.mT @ explained)[..., 0, :], explained.square().sum(-2)])
+
+        parts = chunks(len(x), size * math.prod(self.batch), least=256, device=x.device)
+        mean, lost = joined(map(both, parts), len(x))
+        self._require_non_negative(prior - lost, prior)
+        return mean, (prior - lost).clamp_min(0)
+
     def covariance_with(self, index: Index) -> Tensor:
         size = self.size
         column = self._rows[..., :size, index]

@@ -1,6 +1,7 @@
 """Agents for bandits and for episodic reinforcement learning. `et.run` runs any of them."""
 
 from .._rollout.agent import Agent
+from ._bandits.campaign import Campaign
 from ._bandits.gp_thompson import GPThompson
 from ._bandits.gp_ucb import GPUCB
 from ._episodic import Transitions
@@ -21,6 +22,7 @@ __all__ = [
     "KOVI",
     "PSRL",
     "Agent",
+    "Campaign",
     "CrossEntropy",
     "DynamicProgramming",
     "FiniteModel",

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel, describe
 from .._covariance.typed import ENDLESS
+from .._regression.gaussian_process import GaussianProcess
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +23,7 @@ class KernelAndNoise:
         log_likelihood: The log marginal likelihood of the measurements, if they were fitted.
         given: From a model, its training inputs, shape (n, d).
         given_noise: Their noise variances, shape (n,).
+        model: From `fit`, an `et.GaussianProcess` that predicts with these from the measurements.
 
     Examples:
         >>> chosen = et.kernels.guess([[0.0], [1.0], [3.0]])
@@ -37,6 +39,7 @@ class KernelAndNoise:
     log_likelihood: float | None = None
     given: Tensor | None = None
     given_noise: Tensor | None = None
+    model: GaussianProcess | None = None
 
     def __repr__(self) -> str:
         if isinstance(self.noise, Tensor):

@@ -81,7 +81,7 @@ def test_repeats_do_not_grow_the_state():
     values = torch.randn(1000).double()
     for pick, value in zip(picks.split(2), values.split(2), strict=True):
         agent.tell(arms[pick], value)
-    assert len(agent.state_dict()["evidence"]["rows"]) < 60
+    assert len(agent.state_dict()["model"]["observations"]["rows"]) < 60
     mean, joint = dense(arms[picks], values, arms, 0.04)
     torch.testing.assert_close(agent.predict(), (mean, joint.diagonal().sqrt()))
 
@@ -170,18 +170,18 @@ def test_thompson_draws_follow_a_trained_kernel():
 
 
 @pytest.mark.parametrize("kernel", [None, et.kernels.RBF(0.3)])
-def test_noise_below_rounding_warns_and_the_value_is_kept(kernel):
+def test_noise_below_rounding_is_refused_and_nothing_changes(kernel):
     agent = ucb([[1.0, 2, 3]], kernel=kernel, noise=1e-30)
-    with pytest.warns(et.PrecisionWarning, match="noise=1e-30"):
+    with pytest.raises(ValueError, match="noise=1e-30 is too small"):
         agent.tell([[1.0, 2, 3]], [1.0])
-    assert len(agent) == 1
+    assert (len(agent), agent.gain, agent.predict()[0].item()) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("unit", [1, 1e4])
 def test_refitting_finds_the_scale_and_leaves_the_users_kernel(unit):
     x, kernel = rand(40, 1), et.kernels.RBF(0.02)
     agent = ucb(x, kernel=kernel, noise=1e-3 * unit**2, refit_every=2)
-    agent.tell(x[:2], unit * (4 * x[:2, 0]).sin())  # too little to fit
+    agent.tell(x[:1], unit * (4 * x[:1, 0]).sin())  # too little to fit
     assert agent.kernel is kernel
     agent.tell(x, unit * (4 * x[:, 0]).sin())
     assert 0.05 < agent.kernel.base_kernel.lengthscale.item() < 2

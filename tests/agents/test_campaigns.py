@@ -3,6 +3,7 @@
 import io
 import math
 import pickle
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from pytest import approx
 
 import eluder_torch as et
-from eluder_torch.agents import GPUCB, GPThompson
+from eluder_torch.agents import GPUCB, Campaign, GPThompson
 
 from oracles import rand
 
@@ -50,16 +51,19 @@ def test_units_and_sign_change_nothing(kind):
     assert bowl((own.ask(3) - corner) / sides).max() > -0.02
 
 
-def test_predictions_are_the_posterior_of_the_reported_kernel_and_noise():
-    box, x = et.Box([1e-3, 0], [1e3, 1], log=[0]), rand(25, 2)
-    y, x[:, 0] = 50 + bowl(x) + noise(25, 0.02), 10 ** (6 * x[:, 0] - 3)
-    agent = GPUCB(box)
+@pytest.mark.parametrize("count", [20, 120])
+def test_predictions_follow_the_reported_kernel_and_noise(count):
+    """Exactly once there are many values, and roughly while it averages over kernels."""
+    box, x = et.Box([1e-3, 0], [1e3, 1], log=[0]), rand(count + 5, 2)
+    y, x[:, 0] = 50 + bowl(x) + noise(count + 5, 0.02), 10 ** (6 * x[:, 0] - 3)
+    agent = GPUCB(box, prior_mean=50)
     agent.tell(x[5:], y[5:])
-    gram, prior_mean = agent.kernel(x).to_dense().detach(), agent.state_dict()["prior_mean"]
-    weights = torch.linalg.solve(gram[5:, 5:] + agent.noise * torch.eye(20), gram[5:, :5])
-    mean, deviation = agent.predict(x[:5])
-    torch.testing.assert_close(mean, prior_mean + weights.T @ (y[5:] - prior_mean))
-    torch.testing.assert_close(deviation**2, (gram[:5, :5] - gram[:5, 5:] @ weights).diagonal())
+    gram = agent.kernel(x).to_dense().detach()
+    weights = torch.linalg.solve(gram[5:, 5:] + agent.noise * torch.eye(count), gram[5:, :5])
+    (mean, deviation), slack = agent.predict(x[:5]), {"atol": 0.03, "rtol": 0} if count < 99 else {}
+    torch.testing.assert_close(mean, 50 + weights.T @ (y[5:] - 50), **slack)
+    variance = (gram[:5, :5] - gram[:5, 5:] @ weights).diagonal()
+    torch.testing.assert_close(deviation, variance.sqrt(), **slack)
     assert (mean - y[:5]).abs().max() < 0.1
     agent.tell([[0.0, 0.5]], [49.0])  # a control, which has no logarithm
     assert box.contains(agent.ask()).all()
@@ -213,22 +217,25 @@ def test_replicates_tell_the_noise(given):
 def test_a_wildly_bad_value_does_not_flatten_the_model(replicated, sign):
     agent, x = GPUCB(LINE, minimize=sign < 0), LINE[::4]
     agent.tell(x, sign * bowl(x))
-    with pytest.warns(et.EluderWarning, match="so much worse|contradicts"):
-        agent.tell(x[-1:] if replicated else LINE[-2:-1], [-sign * 1e6])
+    agent.tell(x[-1:] if replicated else LINE[-2:-1], [-sign * 1e6])
     assert agent.best().item() == approx(0.3, abs=0.11)
     assert agent.predict([[0.3]])[0].item() == approx(0, abs=0.1)
 
 
 @pytest.mark.parametrize(("slip", "at"), [(-3, 0.35), (-1e6, 0.35), (1e6, 0.8)])
-def test_a_slip_is_set_aside_once_its_neighbours_contradict_it(slip, at):
+def test_a_slip_counts_only_near_its_point_and_only_until_a_repeat_refutes_it(slip, at):
     around = torch.tensor([[0.81, 0.8], [0.79, 0.81], [0.79, 0.79]])
     agent, x = GPUCB(SQUARE), torch.cat([rand(16, 2), around])
     agent.tell(x, bowl(x))
-    with pytest.warns(et.EluderWarning, match="contradicts those around it"):
-        agent.tell([[at, at]], [slip])
+    point = torch.tensor([[at, at]], dtype=torch.float64)
+    agent.tell(point, [slip])
     grid = torch.cartesian_prod(*[LINE[8:36:4, 0]] * 2)
+    far = grid[torch.cdist(grid, point)[:, 0] > 1.5 * torch.cdist(x, point).min()]
+    assert len(far) > 20
+    assert (agent.predict(far)[0] - bowl(far)).abs().max() < 0.05
+    agent.tell(point, bowl(point))
     assert (agent.predict(grid)[0] - bowl(grid)).abs().max() < 0.05
-    assert agent.best().tolist() != approx([at, at])
+    assert bowl(agent.best()[None]) == bowl(torch.cat([x, point])).max()
 
 
 @pytest.mark.parametrize("beside", [[], [[0.61, 0.6]]])
@@ -244,6 +251,67 @@ def test_a_value_beyond_a_cliff_is_believed(sign):
     agent.tell(x, sign * torch.where(x < 0.85, 50 + 40 * x, 0))
     assert agent.best().item() == approx(0.8)
     assert sign * agent.predict(x[-1:])[0].item() < 25
+
+
+@pytest.mark.parametrize("make", [GPUCB, partial(GPUCB, repeat=False), Campaign])
+def test_it_looks_again_at_a_narrow_peak(make):
+    agent, x = make(et.Box([0], [1])), torch.linspace(0, 1, 25).double()[:, None]
+    y = x[:, 0] / 2
+    y[15] = 1.17
+    agent.tell(x, y)
+    mean, deviation = agent.predict(x[15])
+    assert abs(mean - 1.17) < 2 * deviation
+    assert agent.ask().item() == approx(x[15].item(), abs=1 / 48)
+
+
+@pytest.mark.parametrize("kind", [GPUCB, Campaign])
+def test_a_peak_that_is_seen_once_gets_climbed(kind):
+    def needle(x):
+        return x[:, 0] / 2 + 3 * (-(((x[:, 0] - 0.637) / 0.012) ** 2)).exp()
+
+    agent, x = kind(et.Box([0], [1])), torch.linspace(0, 1, 25).double()[:, None]
+    agent.tell(x, needle(x))
+    assert needle(x).max() < 1.5
+    assert needle(campaign(agent, needle, 8, 1)).max() > 2.9
+
+
+@pytest.mark.parametrize("kind", [GPUCB, Campaign])
+def test_results_from_a_wider_range_inform_a_narrowed_one(kind):
+    def worth(x):
+        return 85 - (x[:, 0] - 70) ** 2 / 60 - 1.5 * (x[:, 1] - 7) ** 2 - (x[:, 2] - 40) ** 2 / 80
+
+    x = torch.tensor([20, 3, 5]) + rand(30, 3) * torch.tensor([100, 8, 115])
+    agent = kind(et.Box([20, 6.9, 5], [120, 7.1, 120]))
+    agent.tell(x, worth(x))
+    assert worth(agent.ask(4)).min() >= 84
+
+
+def test_expected_improvement_is_botorchs():
+    from botorch.acquisition.analytic import _ei_helper
+
+    from eluder_torch._campaign.acquisitions import expected_improvement
+
+    mean, deviation = 3 * noise(50, 1.0), 0.5 + rand(50)
+    expected = deviation * _ei_helper((mean - 0.7) / deviation)
+    torch.testing.assert_close(expected_improvement(mean, deviation**2, 0.7), expected)
+
+
+@pytest.mark.parametrize("outcomes", ["max", "min"])
+def test_an_acquisition_of_your_own_sees_more_as_better(outcomes):
+    sign, bests = 1 if outcomes == "max" else -1, []
+
+    def worst_first(mean, variance, best):
+        bests.append(best)
+        return -mean
+
+    agent = Campaign(LINE, outcomes=outcomes, acquisition=worst_first)
+    agent.tell(LINE[::4], sign * (7 + bowl(LINE[::4])))
+    assert agent.ask(2)[:, 0].tolist() == approx([0.975, 0.95])
+    assert bests[0] == approx(7, abs=0.01)
+    broken = Campaign(LINE, acquisition=lambda mean, variance, best: mean.sum())
+    broken.tell(LINE[::4], bowl(LINE[::4]))
+    with pytest.raises(ValueError, match="Return a tensor of that shape"):
+        broken.ask()
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -265,9 +333,11 @@ def test_a_lucky_value_is_not_best():
 
 
 @pytest.mark.parametrize("given", [{}, {"noise": 0.1}, {"kernel": None}])
-def test_a_prior_mean_is_not_replaced_in_silence(given):
-    with pytest.warns(et.EluderWarning, match="prior_mean is 70, but a fitted mean replaces it"):
-        GPUCB(LINE, prior_mean=70, **given)
+def test_a_prior_mean_is_kept(given):
+    agent = GPUCB(LINE, prior_mean=70, **given)
+    agent.tell(LINE[20::4], 69 + bowl(LINE[20::4]))
+    unrelated = 0.0 if "kernel" in given else 1e6
+    assert agent.predict([[unrelated]])[0].item() == approx(70)
 
 
 def test_a_bad_value_that_repeats_bear_out_is_believed():
@@ -348,6 +418,34 @@ def test_a_released_state_of_a_fitted_agent_opens():
     agent.load_state_dict(stored["state"])
     torch.testing.assert_close(agent.predict(stored["at"]), stored["predicted"])
     assert (len(agent), len(agent.pending)) == (12, 1)
+
+
+STORED = {
+    "noise": lambda: GPUCB(LINE, kernel=et.kernels.RBF(0.3)),
+    "refit": lambda: GPThompson(LINE, kernel=et.kernels.RBF(0.1), noise=0.01, refit_every=5),
+    "kernel": lambda: GPUCB(LINE, noise=0.01),
+    "outlier": lambda: GPUCB(LINE),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+@pytest.mark.parametrize("file", ["bandits-v1.pt", "regression-v2.pt"])
+def test_stored_bandits_load_whole(file, name):
+    stored = torch.load(Path(__file__).parents[1] / "fixtures" / file, weights_only=True)[name]
+    agent = STORED[name]()
+    agent.load_state_dict(stored["state"])
+    assert len(agent) == len(stored["y"])
+    assert torch.equal(agent.pending, stored["pending"])
+    assert torch.equal(agent.state_dict()["abandoned"], LINE[1:2])
+    mean, deviation = agent.predict()
+    if (file, name) == ("bandits-v1.pt", "outlier"):  # its model had replaced the value
+        assert abs(mean[21] + 1e6) < 2 * deviation[21]
+        assert (mean - 5 - (6 * LINE[:, 0]).sin())[:18].abs().max() < 0.15
+    else:
+        torch.testing.assert_close((mean, deviation), stored["predicted"])
+        assert agent.noise == stored["noise"]
+    agent.tell(stored["x"], stored["y"])
+    assert len(agent.ask()) == 1
 
 
 @both_kinds

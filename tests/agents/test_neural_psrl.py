@@ -15,8 +15,8 @@ from pytest import approx
 from torch import nn
 
 import eluder_torch as et
+from eluder_torch._regression.last_layer import LastLayer
 from eluder_torch.agents import PSRL, NeuralModel, Transitions
-from eluder_torch.agents._models.last_layer import LastLayer
 from eluder_torch.agents._value_search import ValueSearch
 
 SMALL = {"gradient_steps": 4, "lookahead": 7, "samples": 8, "anchors": 20}

@@ -271,15 +271,13 @@ def test_mistakes(eluder, flags, message):
 @pytest.mark.parametrize(
     ("slips", "said"),
     [
-        (
-            {3: -5000, 9: -6000},
-            "uses -11, still its worst outcome, in place of -5000, -6000 in rows",
-        ),
-        ({3: 40}, None),
-        ({3: -40}, "in place of -40 in row 5, which similar runs contradict"),
+        ({3: -5000, 9: -6000}, "do not explain -5000, -6000 in rows"),
+        ({3: 40}, "do not explain 40 in row 5"),
+        ({3: -40}, "do not explain -40 in row 5"),
+        ({}, None),
     ],
 )
-def test_an_outcome_that_the_model_changes_is_named_by_its_row(eluder, slips, said):
+def test_an_outlier_is_named_by_its_row(eluder, slips, said):
     Path("f.yaml").write_text("factors: {x: {min: 0, max: 11}}")
     save("r.csv", [{"x": x, "yield": slips.get(x, x)} for x in range(12)])
     _, out, err = eluder.run(f"suggest f.yaml {NEXT} 1 --json")
@@ -287,7 +285,7 @@ def test_an_outcome_that_the_model_changes_is_named_by_its_row(eluder, slips, sa
     assert said in err if said else err == ""
 
 
-def test_a_run_that_was_set_aside_is_not_the_best_by_estimate(eluder):
+def test_a_bad_outlier_is_not_the_best_by_estimate(eluder):
     Path("f.yaml").write_text("factors: {x: {min: 0, max: 12}}")
     save("r.csv", [{"x": x, "yield": -40 if x == 6 else -abs(x - 6)} for x in range(13)])
     assert eluder.json(f"suggest f.yaml {NEXT} 1")["best_by_estimate"]["outcome"] == -1

@@ -13,7 +13,7 @@ from pytest import approx
 import eluder_torch as et
 from eluder_torch._covariance.recognise import as_scalar_covariance
 from eluder_torch._posterior.make_factor import make_factor
-from eluder_torch.agents._models.regression import Regression
+from eluder_torch._regression.weights import Weights
 
 import oracles
 from oracles import Spec, exact_gain, f64, point_sets, rand, specs
@@ -65,7 +65,7 @@ def through_kovi(spec, pool, blocks):
 
 
 def through_regression(spec, pool, blocks):
-    regression = Regression(pool.shape[1], 2, f64([1.0, NOISE]))
+    regression = Weights(pool.shape[1], 2, f64([1.0, NOISE]))
     for block in blocks:
         regression.add(pool[block], pool.new_zeros(len(block), 2))
         yield regression.gains[1], regression.deviation(pool)[:, 1].square()
@@ -101,7 +101,7 @@ def test_every_form_gives_the_dense_gain_and_variances(grow, spec):
 
 
 def test_a_regression_keeps_no_data():
-    regression = Regression(3, 1, 0.1)
+    regression = Weights(3, 1, 0.1)
     sizes = []
     for _ in range(2):
         regression.add(rand(500, 3), rand(500, 1))

@@ -75,7 +75,7 @@ def test_a_gain_that_rounding_decides_is_refused(route, problem):
 def test_a_bandit_on_dependent_features():
     x = [[1, 2, 3], [2, 4, 6], [3, 6, 9], [0.1, 0.2, 0.3]]
     agent = et.agents.GPUCB(x, kernel=et.kernels.Linear(), noise=1e-34, beta=1)
-    with pytest.warns(et.PrecisionWarning):
+    with pytest.raises(ValueError, match="too small for float64"):
         agent.tell(x, [0.0] * 4)
 
 
@@ -104,8 +104,7 @@ def test_other_agents(build):
 def test_linear_models(kind):
     env = et.envs.GeneralizedLinearSystem(1, horizon=3)
     planner = et.agents.CrossEntropy(env, lookahead=2, samples=10, rounds=1)
-    # The suite turns a warning into an error too.
-    with pytest.raises((ValueError, et.PrecisionWarning), match="too small for float64"):
+    with pytest.raises(ValueError, match="too small for float64"):
         et.run(et.agents.PSRL(kind(env, noise=1e-28), planner), env, episodes=1)
 
 

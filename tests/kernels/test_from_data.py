@@ -39,6 +39,17 @@ def test_fit_is_at_least_as_likely_as_scikit_learns():
     assert fitted.log_likelihood == approx(density.logpdf(y))
 
 
+def test_the_result_predicts_with_each_points_own_noise():
+    (x, y), at, noise = draw(30), rand(5, 2), 0.01 + rand(30)
+    fitted = et.kernels.fit(x, y, noise=noise)
+    gram = fitted.kernel(torch.cat([x, at])).to_dense().detach()
+    weights = torch.linalg.solve(gram[:30, :30] + noise.diag(), gram[:30, 30:])
+    variance = (gram[30:, 30:] - gram[30:, :30] @ weights).diagonal()
+    expected = fitted.mean + weights.T @ (y - fitted.mean), variance.sqrt()
+    torch.testing.assert_close(fitted.model.predict(at), expected)
+    assert len(fitted.model) == 30
+
+
 def test_priors_count_as_in_gpytorch():
     class Model(gpytorch.models.ExactGP):
         def forward(self, x):

@@ -131,7 +131,7 @@ def _describe_best(
     report.data["best"] = best
     if not campaign.lack:
         means = campaign.predict(runs.placed.points[measured])[0]
-        likely, where = describe(means.masked_fill(campaign.doubted[measured], -sign * math.inf))
+        likely, where = describe(means)
         mean, deviation = (likely[name] for name in ESTIMATES)
         where = "the same run" if likely["point"] == best["point"] else where
         report.add("  by estimate", f"{mean} ± {deviation}, in {where}")

@@ -1,21 +1,23 @@
-"""What GP-UCB and GP Thompson sampling share: ask and tell, contexts, and their state."""
+"""What the optimisers share: ask and tell, contexts, and their state."""
 
-import copy
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._campaign.domain import Domain, Offer, as_arms, with_context
+from ..._campaign.first_design import next_of_first_design
+from ..._campaign.optimiser import Optimiser
+from ..._campaign.trials import Trials
 from ..._covariance.recognise import Kernel
 from ..._domain.box import Box
 from ..._domain.listing import MOST_LISTED
 from ..._io.states import stamped
-from ..._posterior.factor import Factor
-from ..._rollout.loop import LARGEST_REWARD
-from ..._rollout.tables import as_array
+from ..._io.stored import Growing, restore, saved
+from ..._regression.gaussian_process import as_values
 from ..._util.checks import (
     TensorLike,
     as_count,
@@ -26,28 +28,14 @@ from ..._util.checks import (
 )
 from ..._util.modes import detached
 from ..._util.seeds import stream
-from .._stored import Growing, StoredAgent, restore, saved
-from .domain import Domain, as_arms, with_context
-from .evidence import Evidence
-from .fitting import choose_tuning
-from .schedules import Schedule
-from .trials import Trials
+from .._stored import StoredAgent
+from .migration import from_version_1
+from .settings import make_model, warn_of_misfits
 
-_STORED = {
-    "evidence": "_evidence",
-    "pending": Growing("_trials.pending"),
-    "generator": "_rng.bit_generator.state",
-    "width": "_width",
+_VERSION = 2
+_STORED = {"model": "_model", "generator": "_rng.bit_generator.state", "width": "_width"} | {
+    name: Growing(f"_trials.{name}") for name in ("pending", "abandoned", "offered")
 }
-_STORED_IF_ANY = {name: Growing(f"_trials.{name}") for name in ("abandoned", "offered")}
-
-
-class Offer(NamedTuple):
-    """What one `ask` chooses from. Rows end with the context."""
-
-    rows: Tensor | None  # None on a box
-    pinned: bool  # whether they are the factor's pool
-    context: Tensor
 
 
 class AskAndTell(StoredAgent):
@@ -58,32 +46,32 @@ class AskAndTell(StoredAgent):
     def __init__(
         self,
         domain: TensorLike | Box,
-        kernel: Kernel | str | None,
-        noise: float | str,
-        schedule: Schedule,
+        rule: str,
         *,
+        kernel: Kernel | str | None = "auto",
+        noise: float | str = "auto",
         minimize: bool,
         repeat: bool,
         categorical: Sequence[int],
-        context_dim: int,
-        prior_mean: float,
-        refit_every: int | None,
+        context_dim: int = 0,
+        prior_mean: float | None = None,
+        refit_every: int | None = None,
         seed: int,
     ) -> None:
         require_flag(minimize, "minimize")
         require_flag(repeat, "repeat")
         self._domain = own = Domain(domain, self._MOST_STEPS)
-        self._schedule, self._sign = schedule, -1.0 if minimize else 1.0
-        self._context_dim = as_count(context_dim, "context_dim")
-        mean = float(as_array(prior_mean, "prior_mean").item())
-        self._tuning = tuning = choose_tuning(
-            own, kernel, noise, mean, refit_every, categorical, self._context_dim, self._sign
-        )
+        self._rule, self._sign = rule, -1.0 if minimize else 1.0
+        self._context_dim = dim = as_count(context_dim, "context_dim")
         self._rng, self._width = stream(seed, "agent"), math.nan
-        self._trials = Trials(own, self._context_dim, repeat, spread="kernel" in tuning.fits)
-        self._pinned = own.arms is not None and self._context_dim == 0
-        pool = own.arms if own.arms is not None and self._pinned else self._trials.pending
-        self._evidence = Evidence(tuning.first_kernel, tuning.noise, pool)
+        self._pinned = own.arms is not None and dim == 0
+        self._model = make_model(own, dim, kernel, noise, prior_mean, categorical, refit_every)
+        if self._pinned:
+            self._model.require_resolved(domain, "domain")
+        automatic = self._model.prior.is_automatic
+        self._trials = Trials(own, dim, repeat, spread=automatic)
+        self._optimiser = Optimiser(self._model, self._sign, self._trials, self._rng)
+        self._fits = ["kernel"] * automatic + ["noise"] * (self._model.known_noise is None)
 
     @abstractmethod
     def _choose(self, count: int, offer: Offer, waiting: Tensor) -> Tensor:
@@ -94,7 +82,7 @@ class AskAndTell(StoredAgent):
         """The multiple of the deviation that is reported as the width."""
 
     def __len__(self) -> int:
-        return self._evidence.count
+        return self._model.count
 
     def __bool__(self) -> bool:
         return True
@@ -102,12 +90,12 @@ class AskAndTell(StoredAgent):
     @property
     def kernel(self) -> Kernel | None:
         """The kernel that was passed, or the latest fitted one, in your own units."""
-        return self._evidence.kernel
+        return self._model.kernel
 
     @property
     def noise(self) -> float:
         """The noise variance that was passed, or the latest estimate of it."""
-        return self._evidence.noise
+        return self._model.noise
 
     @property
     def pending(self) -> Tensor:
@@ -118,7 +106,7 @@ class AskAndTell(StoredAgent):
     @detached
     def gain(self) -> float:
         """The information gain of all that was told, log det(I + K/noise)."""
-        return self._evidence.gain
+        return self._model.observations.gain
 
     @detached
     def ask(
@@ -168,20 +156,12 @@ class AskAndTell(StoredAgent):
             context: The context, shape (context_dim,), or one row for each point.
         """
         rows = self._rows(x, "x", context)
-        values = as_tensor(y, "y").to(rows)
-        count = rows.shape[0]
-        if values.shape not in ((count,), (count, 1)) and (values.ndim, count) != (0, 1):
-            raise ValueError(
-                f"y has shape {tuple(values.shape)} but x has {count} points. "
-                "Pass one value for each."
-            )
-        values = values.reshape(-1)
-        if not all(abs(value) < LARGEST_REWARD for value in values.tolist()):
-            require_finite(
-                values, "y", "Nothing was recorded. For a failed trial, use abandon or cancel."
-            )
-            raise ValueError(f"y reaches {values.abs().max():g}. Rescale it to within ±1e100.")
-        if count:
+        values = as_values(
+            y, rows, "Nothing was recorded. For a failed trial, use abandon or cancel."
+        )
+        if values.shape[0]:
+            if not (self._pinned or self._context_dim):
+                self._model.require_resolved(x, "x")
             self._record(rows, values, self._trials.without(rows)[0])
 
     @detached
@@ -238,8 +218,7 @@ class AskAndTell(StoredAgent):
         if x is None and self._domain.arms is None:
             raise ValueError("The domain is a continuous box. Pass points as x.")
         rows = self._rows(self._domain.arms if x is None else x, "x", context)  # type: ignore[arg-type]
-        factor = self._evidence.factor()
-        mean, deviation = self._mean(factor, rows), factor.variance(rows).sqrt()
+        mean, deviation = self._model.predict(rows)
         return mean.to(self._domain.dtype), deviation.to(self._domain.dtype)
 
     @detached
@@ -247,8 +226,6 @@ class AskAndTell(StoredAgent):
         """Of the told points that are in the domain, the one with the best posterior mean.
 
         Points outside it still inform that mean. One that `ask` chose from `arms` counts as inside.
-        With a fitted kernel or noise and no contexts, a value far ahead of all others wins anyway,
-        and a point whose one value was set aside comes last.
 
         Args:
             context: The context in which they are compared, shape (context_dim,).
@@ -258,10 +235,8 @@ class AskAndTell(StoredAgent):
         """
         if len(self) == 0:
             raise ValueError("Nothing has been told yet, so no point is best. Call tell first.")
-        rows = self._rows(self._evidence.points[:, : self._domain.dim], "x", context)
-        merits = self._merit(self._evidence.factor(), rows)
-        if not self._context_dim:  # values from other contexts do not compare
-            merits = self._tuning.ranked(self._evidence, merits)
+        rows = self._rows(self._model.observations.points[:, : self._domain.dim], "x", context)
+        merits = self._sign * self._model.predict(rows)[0]
         for point in rows[merits.argsort(descending=True, stable=True), : self._domain.dim]:
             if len(inside := self._domain.match(point, self._trials.offered)):
                 return inside[0].to(self._domain.dtype, copy=True)
@@ -270,13 +245,11 @@ class AskAndTell(StoredAgent):
         )
 
     def _propose(self, count: int, offer: Offer) -> Tensor:
-        """Rows that fill the domain while the tuning asks for them, and then the agent's own."""
+        """Rows of the first design while that lasts, and then the agent's own."""
         waiting = self._trials.pending
         parts: list[Tensor] = []
         while len(parts) < count:
-            row = self._tuning.opening(
-                self._evidence, self._trials, offer.rows, waiting, offer.context, self._rng
-            )
+            row = next_of_first_design(self._model, self._trials, offer, waiting, self._rng)
             if row is None:
                 parts.append(self._choose(count - len(parts), offer, waiting))
                 break
@@ -319,38 +292,19 @@ class AskAndTell(StoredAgent):
             return Offer(self._domain.arms, self._pinned, checked)
         return Offer(with_context(self._domain.arms, checked), False, checked)
 
-    def _mean(self, factor: Factor, rows: Tensor | None) -> Tensor:
-        values, offset = self._tuning.values(self._evidence).unsqueeze(1), self._tuning.mean
-        mean = factor.mean(values - offset if offset else values, rows).squeeze(1)
-        return mean + offset if offset else mean
-
-    def _merit(self, factor: Factor, rows: Tensor | None) -> Tensor:
-        """The mean, with the sign that makes more better."""
-        mean = self._mean(factor, rows)
-        return mean if self._sign > 0 else -mean
-
-    def _box_sample(self, count: int, context: Tensor, waiting: Tensor) -> Tensor:
-        """Open rows of the box, among them the best of the points that were told."""
-        domain, evidence = self._domain, self._evidence
-        assert domain.box is not None
-        order = (self._sign * evidence.values).argsort(stable=True)
-        best, drawn = evidence.points[order[-16:], : domain.dim], domain.draw(count, self._rng)
-        points = self._tuning.candidates(drawn, best[domain.box.contains(best)], self._rng)
-        return with_context(points[self._trials.require_open(points, waiting)], context)
-
     def _record(self, rows: Tensor, values: Tensor, pending: Tensor) -> None:
-        self._evidence.record(rows, values)
+        self._model.record(rows, values)
         self._trials.pending = pending
         self._trials.spend(rows)
-        self._tuning.update(self._evidence, rows.shape[0])
+        warn_of_misfits(self._model, self._domain, rows.shape[0])
 
     def metrics(self) -> dict[str, float]:
         return {"information_gain": self.gain, "width": self._width}
 
     @property
     def label(self) -> str:
-        fitted = ", fitted, so no band is guaranteed" if self._tuning.fits else ""
-        return f"{self._NAME} ({self._schedule}{fitted})"
+        fitted = ", fitted, so no band is guaranteed" if self._fits else ""
+        return f"{self._NAME} ({self._rule}{fitted})"
 
     def state_dict(self) -> dict[str, Any]:
         """Save the measurements, pending and abandoned points, the generator and what was fitted.
@@ -360,22 +314,13 @@ class AskAndTell(StoredAgent):
         Returns:
             Tensors and plain values, which `torch.load` opens with `weights_only=True`.
         """
-        kernel = None if self.kernel is self._tuning.first_kernel else self.kernel
         arms = -1 if self._domain.arms is None else len(self._domain.arms)
-        fitted = None if kernel is None else copy.deepcopy(dict(kernel.state_dict()))
-        identity = [self._NAME, arms, self._domain.dim, self._context_dim, *self._tuning.fits]
-        extras = {key: rows for key, rows in saved(self, _STORED_IF_ANY).items() if len(rows)}
-        always = saved(self, _STORED | self._tuning.STORED)
-        return stamped(identity, fitted_kernel=fitted, **always, **extras)
+        identity = [self._NAME, arms, self._domain.dim, self._context_dim, *self._fits]
+        return stamped(identity, **saved(self, _STORED)) | {"format_version": _VERSION}
 
     @detached
     def _load(self, state: dict[str, Any]) -> None:
-        kernel: Any = self._tuning.first_kernel
-        if state["fitted_kernel"] is not None:
-            kernel = copy.deepcopy(kernel).to(self._domain.empty)
-            kernel.load_state_dict(state["fitted_kernel"])
-        self._evidence.kernel = kernel
-        self._evidence.noise = float(state["noise"]) if self._tuning.fits else self._tuning.noise
-        schema = _STORED | self._tuning.STORED | _STORED_IF_ANY
-        restore(self, schema, dict.fromkeys(_STORED_IF_ANY, self._domain.empty) | state)
-        self._trials.spend(self._evidence.points, alone=True)
+        if state["format_version"] == 1:
+            state = from_version_1(state, self._model, self._domain)
+        restore(self, _STORED, state)
+        self._trials.spend(self._model.observations.points, alone=True)

@@ -65,10 +65,9 @@ class Bandit(AskAndTell):
         """
         offer = self._offer(self._context_of(observation), None)
         self._before_act = self._rng.bit_generator.state, self._width
-        row, factor = self._propose(1, offer), self._evidence.factor()
-        index = self._evidence.pool_indices(row) if offer.pinned else None
-        variance = factor.variance(row) if index is None else factor.pool_variance[index]
-        self._width = self._band(offer) * math.sqrt(variance.item())
+        row, model = self._propose(1, offer), self._model
+        index = model.observations.pool_indices(row) if offer.pinned else None
+        self._width = self._band(offer) * math.sqrt(model.variance_at(row, index))
         if self._acts_by_index():
             assert offer.rows is not None
             action: Any = int((offer.rows == row).all(1).int().argmax() if index is None else index)

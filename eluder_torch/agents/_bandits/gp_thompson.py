@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import torch
 from torch import Tensor
 
+from ..._campaign.domain import Offer
 from ..._covariance.recognise import Kernel
 from ..._domain.box import Box
 from ..._util.checks import TensorLike
-from .ask_and_tell import Offer
 from .bandit import Bandit
-from .domain import with_context
 from .schedules import Schedule
-
-_BOX_SAMPLE, _NEAR_BEST = 384, 128
 
 
 class GPThompson(Bandit):
@@ -42,7 +38,8 @@ class GPThompson(Bandit):
         categorical: For the "auto" kernel: the columns that hold codes with no order.
         context_dim: How many columns of context follow the arm's. In an environment they are the
             observation, which 0 ignores.
-        prior_mean: The GP's constant mean. If the kernel or the noise is "auto", it is fitted.
+        prior_mean: The GP's constant mean. By default it is fitted if anything else is, and is
+            otherwise 0.
         refit_every: Fit a copy of the kernel, and the mean, after each this many values. By
             default a given kernel is kept, and "auto" is fitted whenever the values grow by 15%.
         seed: Seeds the agent's own generator.
@@ -72,17 +69,17 @@ class GPThompson(Bandit):
         repeat: bool = True,
         categorical: Sequence[int] = (),
         context_dim: int = 0,
-        prior_mean: float = 0.0,
+        prior_mean: float | None = None,
         refit_every: int | None = None,
         seed: int = 0,
     ) -> None:
-        schedule = Schedule(beta, ("igp",), delta, norm_bound, noise_std, confidence_scale)
-        schedule.delta /= 2
+        self._schedule = Schedule(beta, ("igp",), delta, norm_bound, noise_std, confidence_scale)
+        self._schedule.delta /= 2
         super().__init__(
             domain,
-            kernel,
-            noise,
-            schedule,
+            str(self._schedule),
+            kernel=kernel,
+            noise=noise,
             minimize=minimize,
             repeat=repeat,
             categorical=categorical,
@@ -93,32 +90,7 @@ class GPThompson(Bandit):
         )
 
     def _band(self, offer: Offer) -> float:
-        return self._schedule.radius(self._evidence, 0, 1)
-
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.from_numpy(self._rng.standard_normal(shape)).to(self._domain.empty)
+        return self._schedule.radius(self._model, 0, 1)
 
     def _choose(self, count: int, offer: Offer, waiting: Tensor) -> Tensor:
-        evidence = self._evidence
-        factor = evidence.factor()
-        rows = self._box_rows(offer.context, waiting) if offer.rows is None else offer.rows
-        by_prior = offer.pinned and not factor.covariance.explicit
-        measured = evidence.pool_indices(evidence.points) if by_prior else None
-        if measured is None:
-            root = factor.root(rows)
-            deviations = root @ self._normal(root.shape[1], count)
-        else:
-            # Matheron's rule corrects a draw from the prior, whose root is computed only once.
-            prior = evidence.prior_root() @ self._normal(len(rows), count)
-            noise = evidence.noises.sqrt()[:, None] * self._normal(len(measured), count)
-            deviations = prior - factor.mean(prior[measured] + noise, None)
-        mean = self._merit(factor, None if offer.pinned else rows)
-        return self._trials.maxima(mean[:, None] + self._band(offer) * deviations, rows, waiting)
-
-    def _box_rows(self, context: Tensor, waiting: Tensor) -> Tensor:
-        domain, rows = self._domain, self._box_sample(_BOX_SAMPLE, context, waiting)
-        points = rows[:, : domain.dim]
-        if len(self):
-            best = points[self._merit(self._evidence.factor(), rows).argmax()]
-            points = torch.cat([points, domain.around(best, points, _NEAR_BEST, self._rng)])
-        return with_context(domain.rounded(points), context)
+        return self._optimiser.maxima_of_draws(self._band(offer), count, offer, waiting)

@@ -1,23 +1,19 @@
 """GP-UCB."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
-import torch
 from torch import Tensor
 
+from ..._campaign.acquisitions import Acquisition, upper_confidence_bound
+from ..._campaign.domain import Offer
 from ..._covariance.recognise import Kernel
-from ..._domain.ascent import ascend
 from ..._domain.box import Box
-from ..._posterior.factor import Factor
 from ..._util.checks import TensorLike
-from ..._util.clock import Clock
-from .ask_and_tell import Offer
 from .bandit import Bandit
-from .domain import with_context
 from .schedules import Schedule
 
-_BOX_SAMPLE, _STARTS = 1024, 4
 _BETAS = ("auto", "srinivas", "igp")
 
 
@@ -49,7 +45,8 @@ class GPUCB(Bandit):
         categorical: For the "auto" kernel: the columns that hold codes with no order.
         context_dim: How many columns of context follow the arm's. In an environment they are the
             observation, which 0 ignores.
-        prior_mean: The GP's constant mean. If the kernel or the noise is "auto", it is fitted.
+        prior_mean: The GP's constant mean. By default it is fitted if anything else is, and is
+            otherwise 0.
         refit_every: Fit a copy of the kernel, and the mean, after each this many values. By
             default a given kernel is kept, and "auto" is fitted whenever the values grow by 15%.
         seed: Seeds the agent's own generator.
@@ -80,16 +77,16 @@ class GPUCB(Bandit):
         repeat: bool = True,
         categorical: Sequence[int] = (),
         context_dim: int = 0,
-        prior_mean: float = 0.0,
+        prior_mean: float | None = None,
         refit_every: int | None = None,
         seed: int = 0,
     ) -> None:
-        schedule = Schedule(beta, _BETAS, delta, norm_bound, noise_std, confidence_scale)
+        self._schedule = Schedule(beta, _BETAS, delta, norm_bound, noise_std, confidence_scale)
         super().__init__(
             domain,
-            kernel,
-            noise,
-            schedule,
+            str(self._schedule),
+            kernel=kernel,
+            noise=noise,
             minimize=minimize,
             repeat=repeat,
             categorical=categorical,
@@ -106,63 +103,13 @@ class GPUCB(Bandit):
 
     def _radius(self, offer: Offer, waiting: Tensor) -> float:
         arms = 0 if offer.rows is None else offer.rows.shape[0]
-        return self._schedule.radius(self._evidence, waiting.shape[0], arms)
+        return self._schedule.radius(self._model, waiting.shape[0], arms)
 
     def _band(self, offer: Offer) -> float:
         return 2 * self._radius(offer, self._trials.pending)
 
     def _choose(self, count: int, offer: Offer, waiting: Tensor) -> Tensor:
-        evidence, trials, rows = self._evidence, self._trials, offer.rows
-        chosen: list[Tensor] = []
-        measured = with_pending = evidence.factor()
-        if rows is None:
-            rows = self._box_sample(_BOX_SAMPLE, offer.context, waiting)
-        mean, new = self._merit(measured, None if offer.pinned else rows), waiting
-        if self._domain.box is not None and len(trials.abandoned):
-            # As if pending for ever, or the next choice would be at the edge of what is closed.
-            new = torch.cat([new, with_context(trials.abandoned, offer.context)])
-        for left in reversed(range(count)):
-            if new.shape[0]:
-                if with_pending is measured:
-                    everything = torch.arange(len(measured.pool), device=rows.device)
-                    with_pending = measured.restricted(everything)
-                evidence.extend(with_pending, new, rows.new_full((len(new),), evidence.noise))
-            radius = self._radius(offer, waiting)
-            variance = with_pending.pool_variance if offer.pinned else with_pending.variance(rows)
-            scores = torch.add(mean, variance.sqrt(), alpha=radius)
-            scores = trials.closed_off(scores, rows, waiting)
-            if offer.rows is None:
-                is_open = scores.isfinite()
-                new = self._climb(rows[is_open], scores[is_open], with_pending, radius, waiting)
-            else:
-                new = rows.narrow(0, int(scores.numpy(force=True).argmax()), 1)
-            chosen.append(new)
-            waiting = torch.cat([waiting, new]) if left else waiting
-        return torch.cat(chosen) if count > 1 else new
+        def bound(waiting: Tensor) -> Acquisition:
+            return partial(upper_confidence_bound, radius=self._radius(offer, waiting))
 
-    def _climb(
-        self, rows: Tensor, scores: Tensor, with_pending: Factor, radius: float, waiting: Tensor
-    ) -> Tensor:
-        box, measured = self._domain.box, self._evidence.factor()
-        top = scores.topk(min(_STARTS, len(scores)))
-        assert box is not None
-        context = rows[0, box.dim :]
-        unit = (top.values[0] - scores.median()).clamp_min(1e-9 * scores.abs().max() + 1e-300)
-
-        def score(points: Tensor) -> Tensor:
-            at = with_context(points, context)
-            variance = with_pending.joint(at, at).diagonal().clamp_min(1e-200)
-            return self._merit(measured, at) + radius * variance.sqrt()
-
-        def objective(points: Tensor) -> Tensor:
-            return 1 + (score(points) - top.values).sum() / unit  # the starts climb independently
-
-        starts = rows[top.indices, : box.dim]
-        tolerance = self._tuning.CLIMB_TOLERANCE
-        ends = ascend(
-            objective, box, starts, starts[:0], 0.0, Clock(), steps=50, tolerance=tolerance
-        )
-        points = self._domain.rounded(torch.cat([starts[:1], ends]))
-        scores = score(points)
-        scores[1:].masked_fill_(~self._trials.allows(points[1:], waiting), -torch.inf)
-        return with_context(points[scores.argmax(), None], context)
+        return self._optimiser.maxima(bound, count, offer, waiting)

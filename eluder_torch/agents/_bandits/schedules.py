@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from ..._regression.kernel_regression import KernelRegression
 from ..._util.checks import as_number, as_probability, require_choice
 from .._optimism import scale_label
-from .evidence import Evidence
 
 _IN_TURN = (0.5, 1.5, 3.0)  # no one number both finds the highest peak and climbs it
 
@@ -35,12 +35,14 @@ class Schedule:
         if noise_std is not None:
             self._noise_std = as_number(noise_std, "noise_std", allow_zero=True)
 
-    def radius(self, evidence: Evidence, pending: int, arms: int) -> float:
+    def radius(self, model: KernelRegression, pending: int, arms: int) -> float:
         """√β for the next choice."""
-        round_number = evidence.count + pending + 1
+        round_number = model.count + pending + 1
         if self.beta == "igp":
-            ratio = 1.0 if self._noise_std is None else self._noise_std / math.sqrt(evidence.noise)
-            root = self._norm + ratio * math.sqrt(evidence.gain - 2 * math.log(self.delta))
+            ratio = 1.0 if self._noise_std is None else self._noise_std / math.sqrt(model.noise)
+            root = self._norm + ratio * math.sqrt(
+                model.observations.gain - 2 * math.log(self.delta)
+            )
         elif self.beta == "auto":
             turn = round_number % len(_IN_TURN)
             # One choice in a batch is enough to refine the best.

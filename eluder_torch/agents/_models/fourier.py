@@ -11,13 +11,16 @@ from torch import Tensor
 
 from ..._covariance.profiles import MATERN
 from ..._covariance.recognise import Kernel, as_scalar_covariance
-from ..._posterior.likelihood import MOST_FITTED, Spreads, least_feature_deviance
-from .._stored import Stored
-from .regression import Regression
+from ..._io.stored import Stored
+from ..._regression.gaussian_process import MOST_FITTED
+from ..._regression.last_layer import Spectrum, Spreads
+from ..._regression.search import maximise
+from ..._regression.weights import Weights
 
-_MOST_SEPARATE = 32  # inputs; more than this share one lengthscale
-_STRETCHES = (0.25, 0.5, 1.0, 2.0)
-_WORTH = 6.0  # twice the log likelihood ratio
+_STRETCHES = (0.25, 0.5, 1.0, 2.0)  # of all lengthscales: the best starts the search
+_OWN_SPREAD = 0.35  # of an input's log stretch about the common one
+_REACH, _STEPS = 3.0, 8  # of a log stretch; of the search
+_CONSTANT_SHARE = 1e-6  # the noise of an output that never varied, which no likelihood can give
 
 
 def draw_frequencies(
@@ -64,16 +67,16 @@ class FourierRegression(Stored):
         self.phases, self.scales, self.offsets = phases, scales, torch.zeros_like(scales)
         self.weights = self._prior(torch.full_like(scales, 1e-3))
 
-    def _prior(self, noise: Tensor) -> Regression:
-        return Regression(len(self.phases) + len(self.slopes), len(self.scales), noise)
+    def _prior(self, noise: Tensor) -> Weights:
+        return Weights(len(self.phases) + len(self.slopes), len(self.scales), noise)
 
     def features(self, x: Tensor) -> Tensor:
         centred = x - self.centres
-        waves = torch.addmm(self.phases, centred, self.frequencies).cos_()
-        return torch.cat([waves.mul_(math.sqrt(2 / len(self.phases))), centred * self.slopes], 1)
+        waves = torch.addmm(self.phases, centred, self.frequencies).cos()
+        return torch.cat([waves * math.sqrt(2 / len(self.phases)), centred * self.slopes], 1)
 
     def fitted(
-        self, x: Tensor, y: Tensor, spreads: Spreads, shares: Tensor, stretch: bool
+        self, x: Tensor, y: Tensor, spreads: Spreads, share: float | None, stretch: bool
     ) -> "FourierRegression":
         """A copy that has learned the data, at the best noise and, if `stretch`, lengthscales."""
         some, varied = slice(None, None, math.ceil(len(x) / MOST_FITTED)), y.amax(0) > y.amin(0)
@@ -81,18 +84,31 @@ class FourierRegression(Stored):
         best.offsets = y.mean(0)
         centred = (y - best.offsets)[some]
 
-        def deviance(stretches: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            best.frequencies = self.frequencies / stretches[:, None]
-            return least_feature_deviance(best.features(x[some]), centred, shares, spreads)
+        def layer_at(logs: Tensor) -> Spectrum:
+            best.frequencies = self.frequencies / logs.exp()[:, None]
+            return Spectrum(best.features(x[some]), centred, len(centred))
 
-        stretches = torch.ones_like(self.slopes)
+        def shares_of(layer: Spectrum) -> Tensor:
+            return torch.full_like(self.scales, share) if share else layer.best_shares(spreads)
+
+        def log_density(logs: Tensor) -> Tensor:
+            layer = layer_at(logs)
+            with torch.no_grad():  # at the best shares, their own slopes are 0
+                shares = shares_of(layer)
+            own = ((logs - logs.mean()) / _OWN_SPREAD).square().sum()
+            return -(layer.deviance(shares, spreads)[0][varied].sum() + own) / 2
+
+        logs = torch.zeros_like(self.slopes)
         if stretch and varied.any():
-            stretches = _search(lambda s: deviance(s)[0][varied].sum().item(), stretches)
-        _, noise, variances = deviance(stretches)
+            start = max((logs + math.log(each) for each in _STRETCHES), key=log_density)
+            limits = logs - _REACH, logs + _REACH
+            logs, _ = maximise(log_density, [start], limits, len(centred), _STEPS)
+        shares = shares_of(layer := layer_at(logs))
+        variances = layer.deviance(shares, spreads)[1]
         # An output that never varied keeps its prior spread, so that it is still explored.
         known = varied & (variances > 1e-290)
         best.scales = torch.where(known, variances.sqrt(), self.scales)
-        best.weights = best._prior(torch.where(known, noise, shares[0]))
+        best.weights = best._prior(shares.where(known, share or _CONSTANT_SHARE))
         best.add(x, y)
         return best
 
@@ -117,22 +133,3 @@ class FourierRegression(Stored):
 
     def deviation(self, x: Tensor) -> Tensor:
         return self.weights.deviation(self.features(x)) * self.scales
-
-
-def _search(loss: Callable[[Tensor], float], ones: Tensor) -> Tensor:
-    """The best common stretch, and then each input's own, doubled or halved while that helps."""
-    least, common = min((loss(ones * stretch), stretch) for stretch in _STRETCHES)
-    best = ones * common
-    for column in range(len(ones) if len(ones) <= _MOST_SEPARATE else 0):
-        for factor in (2.0, 0.5):
-            start = least
-            for _ in range(3):
-                changed = best.clone()
-                changed[column] *= factor
-                # A change must earn its place, or a few points would rule an input out.
-                if (found := loss(changed)) > least - _WORTH:
-                    break
-                least, best = found, changed
-            if least < start:
-                break
-    return best

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._covariance.recognise import Kernel
-from ..._posterior.likelihood import NOISE_SHARES, Spreads
+from ..._regression.last_layer import Spreads
 from ..._rollout.agent import Env
 from ..._util.checks import as_count, as_scale
 from ..._util.modes import detached
@@ -68,10 +68,7 @@ class GaussianProcessModel(Model):
         self._states = continuous(self._spaces.states, type(self).__name__, self._spaces.advice)
         self._inputs = self._states.width + self._spaces.actions.width
         self._low, self._high = map(torch.from_numpy, (self._states.low, self._states.high))
-        least, most = map(math.log10, NOISE_SHARES)
-        self._shares = torch.logspace(least, most, 15, dtype=torch.float64)
-        if noise_share is not None:
-            self._shares = self._shares.new_tensor([as_scale(noise_share, "noise_share")])
+        self._share = None if noise_share is None else as_scale(noise_share, "noise_share")
         rng = stream(seed, "Fourier features")
         count = as_count(feature_count, "feature_count", least=1)
         phases = torch.from_numpy(rng.uniform(0, 2 * math.pi, count))
@@ -119,7 +116,7 @@ class GaussianProcessModel(Model):
     def _refit(self, data: Tensor) -> tuple[FourierRegression, FourierRegression]:
         pairs, clipped = data[:, : self._inputs], self._clipped(data)
         (prior, ends), free = self._priors(pairs, self._moves.phases), ~clipped.any(1)
-        options = self._shares, self._stretch
+        options = self._share, self._stretch
         changes = data[:, self._inputs : -2] - data[:, : self._states.width]
         if free.any() and not free.all():
             unclipped = prior.fitted(pairs[free], changes[free], _MOVE_SPREADS, *options)

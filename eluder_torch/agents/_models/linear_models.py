@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..._numerics.linalg import ridge_root
 from ..._posterior.precision import check_precision, feature_error
+from ..._regression.weights import Weights
 from ..._rollout.agent import Env
 from ..._rollout.loop import beneath
 from ..._util.checks import as_number, as_scale
@@ -21,7 +22,6 @@ from .._episodic import Transitions
 from .._spaces import continuous
 from .._stored import Growing
 from .model import Model, Outcome, System
-from .regression import Regression
 
 Link = Callable[[Tensor], Tensor]
 
@@ -48,7 +48,7 @@ class _QuadraticCostModel(Model):
         self._inputs = self._states.width + continuous(self._spaces.actions, who, remedy).width
         self._noise, self._scale = as_scale(noise, "noise"), as_scale(prior_scale, "prior_scale")
         self._upper = torch.triu_indices(self._inputs, self._inputs)
-        self._cost = Regression(self._upper.shape[1], 1, as_scale(reward_noise, "reward_noise"))
+        self._cost = Weights(self._upper.shape[1], 1, as_scale(reward_noise, "reward_noise"))
         # The map from weights to a symmetric matrix keeps the Frobenius norm.
         self._twice = torch.where(self._upper[0] == self._upper[1], 1.0, 2.0).double()
         self._width = math.nan
@@ -114,7 +114,7 @@ class LinearQuadraticModel(_QuadraticCostModel):
         bound = getattr(beneath(env), "state_bound", None) if state_bound is None else state_bound
         self._radius = math.inf if bound is None else as_number(bound, "state_bound")
         self._low, self._high = map(torch.from_numpy, (self._states.low, self._states.high))
-        self._moves = Regression(self._inputs, self._states.width, self._noise)
+        self._moves = Weights(self._inputs, self._states.width, self._noise)
 
     @detached
     def update(self, steps: Transitions) -> None:
@@ -266,6 +266,7 @@ class GeneralizedLinearModel(_QuadraticCostModel):
         return QuadraticSystem(dynamics, self._draw_cost(rng), self._link).__call__
 
     def metrics(self) -> dict[str, float]:
-        check_precision(feature_error(self._curvature.square().sum((1, 2)).max().item()))
+        trace = self._curvature.square().sum((1, 2)).max().item()
+        check_precision(feature_error(trace), points=len(self._data))
         gains = 2 * self._curvature.diagonal(dim1=1, dim2=2).abs().log().sum(1)
         return {"information_gain": gains.mean().item(), "width": self._width}

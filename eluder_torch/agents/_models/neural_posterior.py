@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._regression.last_layer import LastLayer
 from ..._util.checks import as_tensor, require_finite
 from .._spaces import Continuous, Finite, Spaces
 from .feature_network import FeatureNetwork
-from .last_layer import LastLayer
 from .model import Outcome
 
 Known = Callable[[Tensor, Tensor, Tensor], Tensor]  # of states, actions and next states

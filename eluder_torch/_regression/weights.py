@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._covariance.forms import Features
-from ..._posterior.feature_factor import FeatureFactor
-from .._stored import Stored
+from .._covariance.forms import Features
+from .._io.stored import Stored
+from .._posterior.feature_factor import FeatureFactor
 
 
-class Regression(Stored):
+class Weights(Stored):
     """Each of k outputs is features·weights + noise, with weights from N(0, I).
 
     `noise` is one variance for all outputs, or one for each; the factor is a batch of as many.
@@ -34,7 +34,7 @@ class Regression(Stored):
         return (root @ (root.mT @ self.moment[..., None]))[..., 0]
 
     def draw(self, rng: np.random.Generator) -> Tensor:
-        normal = torch.from_numpy(rng.standard_normal((*self.moment.shape, 1)))
+        normal = torch.from_numpy(rng.standard_normal((*self.moment.shape, 1))).to(self.moment)
         return self.mean() + (self.factor.weight_root @ normal)[..., 0]
 
     def deviation(self, features: Tensor) -> Tensor:

@@ -1,20 +1,31 @@
-"""Where a bandit may measure: finite arms, or a box, which is listed as arms if it can be."""
+"""Where a campaign may measure: finite arms, or a box, which is listed as arms if it can be."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._domain.ascent import nearest_feasible
-from ..._domain.box import Box
-from ..._domain.listing import finite_points
-from ..._domain.moves import slid
-from ..._domain.sampling import Sampler
-from ..._util.checks import TensorLike, as_points, result_dtype
-from ..._util.seeds import make_generator
+from .._domain.ascent import nearest_feasible
+from .._domain.box import Box, region_of
+from .._domain.listing import finite_points
+from .._domain.moves import slid
+from .._domain.region import Region
+from .._domain.sampling import Sampler
+from .._util.checks import TensorLike, as_points, result_dtype
+from .._util.seeds import make_generator
 
 SAME = 1e-6  # a point still matches after a round trip through float32 or a text file
+_LEADERS, _NEAR_EACH = 3, 48
+
+
+class Offer(NamedTuple):
+    """What one `ask` chooses from. Rows end with the context."""
+
+    rows: Tensor | None  # None on a box
+    pinned: bool  # whether they are the model's pool
+    context: Tensor
 
 
 class Domain:
@@ -23,7 +34,8 @@ class Domain:
     def __init__(self, domain: TensorLike | Box, most_steps: int) -> None:
         self.box, self.arms = None, None
         if isinstance(domain, Box):
-            self.box, self.dtype = domain._tightened(), domain._dtype
+            self.box = region_of(domain).tightened()
+            self.dtype = self.box.dtype
             self.arms, like = _listed(self.box, most_steps), domain.upper[None]
         else:
             points = as_arms(domain, "domain")
@@ -33,11 +45,12 @@ class Domain:
             self._generator = make_generator(0)
             self._sampler = Sampler(self.box, self._generator)
         self.empty, self.example, self.dim = like[:0], like[:1], like.shape[1]
+        self.dimension = int((self.sides() > 0).sum())  # how many columns vary
 
     def sides(self) -> Tensor:
         """How far each column varies, on its own scale."""
         if self.box is not None:
-            return self.box._on_scale(self.box.upper) - self.box._on_scale(self.box.lower)
+            return self.box.on_scale(self.box.upper) - self.box.on_scale(self.box.lower)
         assert self.arms is not None
         return self.arms.amax(0) - self.arms.amin(0)
 
@@ -45,10 +58,10 @@ class Domain:
         """The point, here or in `others`, that this is but for rounding: (1, d), or else (0, d)."""
         box, own, sizes = self.box, self.arms, torch.zeros_like(point)
         if box is not None:
-            own = box._nearest(point[None])
+            own = box.nearest(point[None])
             if not box.contains(own):  # rounding can also take a point off a constraint
-                own = nearest_feasible(box, own[0]) if box._free.any() else own[:0]
-            sizes = (box.upper - box.lower) * (box._free & ~box._mask(box.log))
+                own = nearest_feasible(box, own[0]) if box.continuous.any() else own[:0]
+            sizes = (box.upper - box.lower) * (box.continuous & ~box.mask(box.log))
         assert own is not None
         known = torch.cat([others, own])
         gaps = ((known - point).abs() / sizes.add(known.abs() + point.abs() + 1e-300)).amax(1)
@@ -63,7 +76,7 @@ class Domain:
         """`points`, each moved to anywhere in the box with equal chance, if that is allowed."""
         box, shares = self.box, torch.from_numpy(rng.random(points.shape)).to(points)
         assert box is not None
-        moved = slid(box, points, box._between(box.lower, box.upper, shares))
+        moved = slid(box, points, box.between(box.lower, box.upper, shares))
         return moved.where(box.contains(moved)[:, None], points)
 
     def around(self, start: Tensor, others: Tensor, count: int, rng: np.random.Generator) -> Tensor:
@@ -72,15 +85,22 @@ class Domain:
         assert box is not None
         shares = torch.from_numpy(rng.uniform(math.log(0.005), 0, (count, 1))).exp()
         start = start.expand(count, -1)
-        near = slid(box, start, box._between(start, ends, shares.to(others)))
+        near = slid(box, start, box.between(start, ends, shares.to(others)))
         return near[box.contains(near)]
+
+    def candidates(self, count: int, best: Tensor, rng: np.random.Generator) -> Tensor:
+        """Where a search of a box starts: on its boundary, inside, and near `best`, best last."""
+        drawn = self.draw(count, rng)
+        points = torch.cat([drawn[: count // 4], self.inwards(drawn[count // 4 :], rng)])
+        near = [self.around(point, points, _NEAR_EACH, rng) for point in best[-_LEADERS:]]
+        return self.rounded(torch.cat([points, best, *near]))
 
     def rounded(self, points: Tensor) -> Tensor:
         """As the user will get them, so that a pending point is the one that they were given."""
         return points.to(self.dtype).double()
 
 
-def _listed(box: Box, most_steps: int) -> Tensor | None:
+def _listed(box: Region, most_steps: int) -> Tensor | None:
     if box.steps or box.at_most:
         return finite_points(box, most_steps)
     # Stored states count the arms, so this rule for levels is part of their format.

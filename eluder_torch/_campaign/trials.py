@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._domain.rows import first_occurrences
+from .._domain.rows import first_occurrences
+from .._regression.observations import row_keys
 from .domain import SAME, Domain
-from .evidence import row_keys
 
 _NEAR_FAILURE = 0.02  # of each side of a box: what is given up with an abandoned point
 _NEAR_REPEAT = 0.01  # of each continuous side: what counts as the same run
@@ -26,7 +26,7 @@ class Trials:
     """
 
     def __init__(self, domain: Domain, context_dim: int, repeat: bool, *, spread: bool) -> None:
-        self._domain, self._repeat, self._spread = domain, repeat, spread and not context_dim
+        self.domain, self._repeat, self._spread = domain, repeat, spread and not context_dim
         self.pending = domain.empty.new_empty(0, domain.dim + context_dim)
         # The offered came from `ask(arms=...)`, so count as in the domain.
         self.abandoned = self.offered = self._spent = domain.empty
@@ -34,8 +34,8 @@ class Trials:
     def meant(self, rows: Tensor) -> Tensor:
         """With the domain's own points in place of those that differ only by rounding."""
         rows = rows.clone()
-        for point in rows[:, : self._domain.dim]:
-            for own in self._domain.match(point, self.offered):
+        for point in rows[:, : self.domain.dim]:
+            for own in self.domain.match(point, self.offered):
                 point.copy_(own)
         return rows
 
@@ -66,9 +66,9 @@ class Trials:
 
     def is_open(self, rows: Tensor, waiting: Tensor) -> Tensor:
         """Which rows may be offered while those are `waiting`."""
-        domain = self._domain
+        domain = self.domain
         points, box = rows[:, : domain.dim], domain.box
-        reach = None if box is None else _NEAR_FAILURE * domain.sides() * box._ranged
+        reach = None if box is None else _NEAR_FAILURE * domain.sides() * box.ranged
         is_open = self._apart(points, self.abandoned, reach)
         if self._repeat:
             return is_open
@@ -76,22 +76,22 @@ class Trials:
 
     def is_new(self, rows: Tensor, used: Tensor) -> Tensor:
         """Which rows repeat none of the `used`, in any context."""
-        domain, box = self._domain, self._domain.box
-        reach = None if box is None else _NEAR_REPEAT * domain.sides() * box._free
+        domain, box = self.domain, self.domain.box
+        reach = None if box is None else _NEAR_REPEAT * domain.sides() * box.continuous
         return self._apart(rows[:, : domain.dim], used[:, : domain.dim], reach)
 
     def _apart(self, points: Tensor, closed: Tensor, reach: Tensor | None) -> Tensor:
         """Which points differ from each closed one, and by `reach` or more in some column."""
-        box, apart = self._domain.box, torch.ones_like(points[:, 0], dtype=torch.bool)
+        box, apart = self.domain.box, torch.ones_like(points[:, 0], dtype=torch.bool)
         if len(closed) == 0:
             return apart
         if box is None or reach is None or not reach.any():
             keys = set(row_keys(closed))
             return apart.new_tensor([key not in keys for key in row_keys(points)])
-        scaled = box._on_scale(points)
+        scaled = box.on_scale(points)
         for some in closed.split(1 + 2**20 // max(1, points.numel())):
             near = points == some[:, None]
-            near |= (scaled - box._on_scale(some)[:, None]).abs() < reach
+            near |= (scaled - box.on_scale(some)[:, None]).abs() < reach
             apart &= ~near.all(2).any(0)
         return apart
 

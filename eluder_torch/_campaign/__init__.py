@@ -1,0 +1,1 @@
+"""Where to measure next: the domain, trials, the first design and acquisitions."""

@@ -1,0 +1,1 @@
+"""Regression of one outcome: observations, priors, fitting, prediction and draws."""

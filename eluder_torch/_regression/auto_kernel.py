@@ -1,0 +1,145 @@
+"""The kernel for data about which nothing is known, and what is expected of its parameters."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .._covariance.extra_kernels import Categorical, Transformed
+from .._covariance.forms import Covariance, Scale, Stationary
+from .._covariance.profiles import MATERN
+from .._covariance.recognise import Kernel
+from .._covariance.typed import ENDLESS, Matern, Product
+from .._util.checks import as_count
+from .kernel_prior import REACH, Family, KernelPrior
+
+_LENGTH = 0.2  # the usual lengthscale, as a share of a side, times the root of the dimension
+_SCALE = 4.0  # the usual outputscale, as a multiple of the values' variance
+_SCALE_SPREAD, _LENGTH_SPREAD, _CORRELATION_SPREAD = 1.5, 1.0, 1.5  # of logarithms and logits
+_SHARED_GAPS = 2**22  # entries; up to so many, a batch shares the points' differences
+_CONSTANT = 1e-14  # a column that varies by less than this share of its size shows only rounding
+
+
+def _with_logarithms(floors: Mapping[int, float], rows: Tensor) -> Tensor:
+    if not floors:
+        return rows
+    columns = enumerate(rows.unbind(-1))
+    return torch.stack([x.clamp_min(floors[c]).log() if c in floors else x for c, x in columns], -1)
+
+
+def as_columns(categorical: Sequence[int], width: float = math.inf) -> list[int]:
+    if isinstance(categorical, str) or not isinstance(categorical, Iterable):
+        raise TypeError(f"categorical is {categorical!r}. Pass a list of columns, such as [0].")
+    columns = [as_count(column, "A column of categorical") for column in categorical]
+    if columns and max(columns) >= width:
+        raise ValueError(f"categorical names column {max(columns)}. Use 0 to {width - 1}.")
+    return columns
+
+
+class AutoKernel(KernelPrior):
+    """A Matérn 5/2 kernel with a lengthscale for each column, times one factor for each category.
+
+    Its raw parameters are the logarithms of the outputscale and of the lengthscales, and the
+    logits of the categories' correlations. `sides` are a domain's, or 0 where there is none. The
+    columns in `floors` count by their logarithms, from that value up. Those in `codes` may be
+    amounts or categories, so they get both factors.
+    """
+
+    is_automatic = True
+
+    def __init__(
+        self,
+        sides: Tensor,
+        categorical: Sequence[int],
+        codes: Iterable[int] = (),
+        floors: Mapping[int, float] | None = None,
+    ) -> None:
+        self._sides, self.floors = sides, dict(floors or {})
+        self.unordered = sorted({*categorical, *codes})
+        # With categories alone, an endless lengthscale keeps a factor for the outputscale.
+        self._endless = len(set(categorical)) == len(sides)
+        self.ordered = [c for c in range(len(sides)) if c not in categorical] or [0]
+
+    def unfitted(self, points: Tensor, variance: float) -> Tensor:
+        sides, otherwise = self._sides, torch.ones_like(self._sides)
+        if len(points):
+            ranked = _with_logarithms(self.floors, points).sort(0).values
+            size, extent = ranked[-1].maximum(-ranked[0]), ranked[-1] - ranked[0]
+            # Data from beyond a domain widen it, but no single point does.
+            inner = ranked[max(len(points) - 2, 0)] - ranked[min(1, len(points) - 1)]
+            sides = sides.maximum(inner).where(sides > 0, extent * (extent > _CONSTANT * size))
+            otherwise = size.where(size > 0, 1.0)
+        usual = _LENGTH * math.sqrt(max(1, int((sides > 0).sum())))
+        lengths = (sides.where(sides > 0, otherwise) * usual)[self.ordered]
+        lengths = torch.full_like(lengths, ENDLESS) if self._endless else lengths
+        scale, logits = sides.new_tensor([_SCALE * variance]), sides.new_zeros(len(self.unordered))
+        return torch.cat([scale.log(), lengths.log(), logits])
+
+    def family(self, points: Tensor, variance: float) -> Family:
+        centre, lengths = self.unfitted(points, variance), slice(1, 1 + len(self.ordered))
+        spreads = torch.full_like(centre, _CORRELATION_SPREAD)
+        spreads[0], spreads[lengths] = _SCALE_SPREAD, _LENGTH_SPREAD
+
+        def stretched(factor: float) -> Tensor:
+            raw = centre.clone()
+            raw[lengths] += math.log(factor)
+            return raw
+
+        def evaluate(raw: Tensor) -> tuple[Tensor, Tensor | float]:
+            covariance, scale = self.correlation(raw)
+            return covariance.matrix(points) * scale[..., None], 0.0
+
+        return Family(centre, spreads, (centre - REACH, centre + REACH), stretched, evaluate)
+
+    def correlation(self, raw: Tensor) -> tuple[Covariance, Tensor]:
+        return _Correlation(self, raw), raw[..., :1].exp()
+
+    def kernel(self, raw: Tensor) -> Kernel:
+        columns = self.ordered if self.unordered else None
+        kernel: Kernel = Matern([1.0] * len(self.ordered), active_dims=columns)
+        if self.unordered:
+            kernel = Product([kernel, *(Categorical(active_dims=[c]) for c in self.unordered)])
+        nn.utils.vector_to_parameters(raw.clone(), kernel.to(raw).parameters())
+        if self.floors:
+            kernel = Transformed(functools.partial(_with_logarithms, self.floors), kernel)
+        return kernel
+
+
+class _Correlation(Covariance):
+    """The automatic kernel with outputscale 1, for one vector of raw parameters or a batch."""
+
+    def __init__(self, prior: AutoKernel, raw: Tensor) -> None:
+        lengths, logits = raw[..., 1:].split([len(prior.ordered), len(prior.unordered)], -1)
+        self._prior, self._batch = prior, tuple(raw.shape[:-1])
+        self._log_correlations = nn.functional.logsigmoid(logits)
+        columns = torch.tensor(prior.ordered, device=raw.device) if prior.unordered else None
+        rates = lengths.neg().exp()[..., None, :]
+        self._matern = Stationary(MATERN[2.5], rates, raw.new_ones(()), columns)
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self._batch
+
+    def scales(self) -> list[Scale]:
+        return [] if self._prior.floors else self._matern.scales()
+
+    def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
+        left = _with_logarithms(self._prior.floors, x1)
+        right = left if x2 is None else _with_logarithms(self._prior.floors, x2)
+        if self._batch and left.numel() * len(right) <= _SHARED_GAPS:
+            columns, rates = self._prior.ordered, self._matern.inverse_lengthscale[:, 0]
+            gaps = (left.T[columns, :, None] - right.T[columns, None, :]) * rates[0, :, None, None]
+            s = torch.tensordot((rates / rates[0]).square(), gaps.square().clamp_max(1e100), 1)
+            shape = MATERN[2.5]
+            gram = shape(s) if s.requires_grad else shape.overwrite(shape.argument_(s))
+        else:
+            gram = self._matern.matrix(left, right)
+        if columns := self._prior.unordered:
+            different = (left.T[columns, :, None] != right.T[columns, None, :]).to(gram)
+            gram = gram * torch.tensordot(self._log_correlations, different, 1).exp()
+        return gram
+
+    def diagonal(self, x: Tensor) -> Tensor:
+        return x.new_ones(len(x))

@@ -1,0 +1,156 @@
+"""Regression that is linear in the rows, and keeps only their second moments."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._covariance.recognise import Kernel
+from .._covariance.shadow import gpytorch
+from .._covariance.typed import log_scale
+from .._util.memory import require_memory
+from .kernel_regression import FEW, GROWTH, MEMBERS
+from .last_layer import Spectrum, Spreads, triangle
+from .likelihood import NOISE_SHARE
+from .search import draw_around, maximise
+from .weights import Weights
+
+_SPREADS = Spreads(1e-3, 100.0)
+_SHARE, _SHARE_SPREAD = 0.1, 3.0  # the noise's usual share of the signal, and its log's deviation
+_LIMITS = (1e-10, 1e4)
+_INTERCEPT = 100.0  # its prior deviation, in those of the rest of the function
+_MOST_AVERAGED = 2**24  # entries of the members' roots
+_FITTED = ("centre", "units", "shares", "scales")
+
+
+class LinearRegression:
+    """It takes checked float64 tensors. A `noise` or a `mean` that is a number is known.
+
+    `_rows` have the second moments of the rows (1, x, y): a QR factor, and those added since. The
+    weights are independent in the columns' own units or in their deviations, whichever is likelier.
+    """
+
+    def __init__(self, noise: float | None, mean: float | None, like: Tensor) -> None:
+        width, what = like.shape[1], f"A regression on {like.shape[1]:,} features"
+        require_memory(12 * width**2, like.device, what, "Use fewer features.")
+        self._noise, self._mean, self._rows = noise, mean, like.new_empty(0, width + 2)
+        self.count = self.fitted_at = 0
+        self.centre, self.units = like.new_zeros(width + 1), like.new_ones(width)
+        self.shares = self.scales = like.new_ones(1)
+
+    @property
+    def noise(self) -> float:
+        return self._noise or (self.shares[0] * self.scales[0]).item()
+
+    @property
+    def kernel(self) -> Kernel:
+        options = {"ard_num_dims": len(self.units), "variance_constraint": log_scale()}
+        kernel = gpytorch.kernels.LinearKernel(**options).to(self.units)
+        kernel.variance = (self.scales[0] * self.units.square())[None]
+        return kernel  # type: ignore[no-any-return]
+
+    def absorb(self, points: Tensor, values: Tensor) -> None:
+        """Take rows without fitting. `fit` must follow."""
+        rows = torch.cat(
+            [self._rows, torch.column_stack([torch.ones_like(values), points, values])]
+        )
+        self._rows = triangle(rows) if len(rows) > 2 * rows.shape[1] else rows
+        self.count += len(values)
+
+    def record(self, points: Tensor, values: Tensor) -> None:
+        self.absorb(points, values)
+        if self.count >= GROWTH * self.fitted_at:
+            self.fit()
+        else:
+            self._weights.add(self._features(points), values[:, None] - self.centre[-1])
+
+    def fit(self) -> None:
+        rows = self._rows = triangle(self._rows)
+        self.fitted_at, sizes = self.count, rows[:, 1:].norm(dim=0)
+        if self._mean is None:  # below its first row, the factor is that of the centred data
+            self.centre, centred, count = rows[0, 1:] / rows[0, 0], rows[1:, 1:], self.count - 1
+        else:
+            self.centre[-1], count = self._mean, self.count
+            centred = rows[:, 1:] - rows[:, :1] * self.centre
+        norms = centred.norm(dim=0)
+        varies = norms > 1e-13 * sizes
+        spreads = norms[:-1].where(varies[:-1], 0.0) / math.sqrt(max(count, 1))
+        common = (
+            spreads.norm() if varies[:-1].any() else sizes[:-1].norm() + (sizes[:-1] == 0).all()
+        )
+        own = (spreads * math.sqrt(len(spreads))).where(varies[:-1], common)
+        self.units = 1 / common.expand(len(own))
+        if varies[-1]:
+            fits = [self._fitted(centred, count, units) for units in (self.units, 1 / own)]
+            _, self.units, self.shares, self.scales = max(fits, key=lambda fit: fit[0])
+        else:  # nothing gives the values a scale but their size
+            variance = self.centre[-1].item() ** 2 or 1.0
+            self.shares = rows.new_tensor([NOISE_SHARE])
+            self.scales = (self._noise or NOISE_SHARE * variance) / self.shares
+        self._condition()
+
+    def _fitted(
+        self, centred: Tensor, count: int, units: Tensor
+    ) -> tuple[float, Tensor, Tensor, Tensor]:
+        layer = Spectrum(centred[:, :-1] * units, centred[:, -1:], count)
+        usual, spread = units.new_tensor([[math.log(_SHARE)], [_SHARE_SPREAD]])
+        lower, upper = units.new_tensor(_LIMITS)[:, None].log()
+        level = layer.deviance(usual.exp(), _SPREADS, self._noise)[0]
+
+        def log_density(logs: Tensor) -> Tensor:
+            deviances = layer.deviance(logs.exp().flatten(), _SPREADS, self._noise)[0] - level
+            return (deviances.view_as(logs) + torch.square((logs - usual) / spread))[..., 0] / -2
+
+        starts = [usual, usual - 2 * spread]
+        logs, value = maximise(log_density, starts, (lower, upper), count, 40)
+        if self.count <= FEW and (members := min(MEMBERS, _MOST_AVERAGED // len(units) ** 2)) > 1:
+            logs = draw_around(log_density, logs, spread, (lower, upper), members)[:, 0]
+        scales = layer.deviance(logs.exp(), _SPREADS, self._noise)[1]
+        if self._noise is None:  # the scale's posterior mean, which makes Student's variance
+            scales = scales * count / max(count - 2, 1)
+        return value - level.item() / 2, units, logs.exp(), scales
+
+    def _features(self, x: Tensor, ones: Tensor | None = None) -> Tensor:
+        ones = x.new_ones(len(x), 1) if ones is None else ones
+        intercept = ones * (_INTERCEPT if self._mean is None else 0.0)
+        return torch.cat([intercept, (x - ones * self.centre[:-1]) * self.units], 1)
+
+    def _condition(self) -> None:
+        ones, x, y = self._rows[:, :1], self._rows[:, 1:-1], self._rows[:, -1:]
+        layer = Spectrum(self._features(x, ones), y - ones * self.centre[-1], self.count)
+        self._weights = layer.weights(self.shares)
+
+    def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        features = self._features(x)
+        means = features @ self._weights.mean().T
+        parts = features.split(1 + 2**22 // self._weights.moment.numel())
+        variances = torch.cat([self._weights.deviation(part) for part in parts]) ** 2 * self.scales
+        mean = means.mean(1)
+        between = (means - mean[:, None]).square()
+        return mean + self.centre[-1], (variances + between).mean(1).sqrt()
+
+    def sample(self, x: Tensor, count: int, rng: np.random.Generator) -> Tensor:
+        """Joint draws (m, count)."""
+        means, roots = self._weights.mean(), self._weights.factor.weight_root
+        members = rng.integers(len(means), size=count)
+        drawn = torch.from_numpy(rng.standard_normal((count, means.shape[1]))).to(x)
+        for number in np.unique(members).tolist():
+            own = np.flatnonzero(members == number).tolist()
+            drawn[own] = means[number] + self.scales[number].sqrt() * drawn[own] @ roots[number].T
+        return self._features(x) @ drawn.T + self.centre[-1]
+
+    def state_dict(self) -> dict[str, Any]:
+        fitted = {name: getattr(self, name).clone() for name in _FITTED}
+        counts = {"count": self.count, "fitted_at": self.fitted_at}
+        fitted["weights"] = self._weights.state_dict()
+        return {"moments": triangle(self._rows), **counts, **fitted}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _FITTED:
+            setattr(self, name, state[name].to(self._rows, copy=True))
+        self._rows = state["moments"].to(self._rows, copy=True)
+        self.count, self.fitted_at = int(state["count"]), int(state["fitted_at"])
+        self._weights = Weights(len(self.centre), len(self.shares), self.shares)
+        self._weights.load_state_dict(state["weights"])

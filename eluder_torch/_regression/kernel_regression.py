@@ -24,7 +24,7 @@ FEW, MEMBERS = 60, 16  # up to so many points, predictions average over so many 
 SCREENED, SCREENING_STEPS, FINAL_STEPS = 300, 40, 200  # starts are compared on so many points
 _SURPRISE = 4  # deviations, beyond which a value calls for a fit at once
 _MOST_PINNED = 2**18  # members times candidates, whose covariances are all kept
-_RESOLVED = 4e-12  # for each value: a noise below this share of the outputscale is lost to rounding
+_RESOLVED = 1e-9  # of the prior variance: the least noise at which float64 resolves 250 values
 _TOO_MANY = "Pass fewer, or pass features of them with kernel=None."
 
 Expected = tuple[Factor, Tensor]  # with the values of its points, less the prior mean
@@ -142,8 +142,10 @@ class KernelRegression:
         few = self.prior.is_automatic and len(seen.values) <= FEW
         members = min(MEMBERS, _MOST_PINNED // (len(seen.pool) + 1)) if few else 1
         found = likelihood.hyperparameters(likelihood.draws(mode, max(members, 1)))
-        if self.prior.is_automatic and self.known_noise is None:
-            found[:, -2].clamp_(min=_RESOLVED * seen.count * found[:, 0].exp())
+        if self.known_noise is None:
+            covariance, scale = self._covariance(found)
+            prior = (scale * covariance.diagonal(seen.points)).amax(-1)
+            found[:, -2].clamp_(min=_RESOLVED * max(1, seen.count / 250) * prior)
         self.assume(found)
         if self._is_robust:
             seen.tolerance = max(seen.tolerance, _SURPRISE * math.sqrt(self.noise))
@@ -240,12 +242,10 @@ class KernelRegression:
         return mean, variance.sqrt()
 
     def _covariance(self, hyperparameters: Tensor) -> tuple[Covariance, Tensor | float]:
-        """Of one member, and the scale that multiplies it."""
-        raw, like = hyperparameters[:-2], self.observations.points[:1]
-        return self.prior.correlation(raw) or (
-            as_scalar_covariance(self.prior.kernel(raw), like),
-            1,
-        )
+        """Of one member or of all, and the scale that multiplies it."""
+        raw, like = hyperparameters[..., :-2], self.observations.points[:1]
+        own = self.prior.correlation(raw)
+        return own or (as_scalar_covariance(self.prior.kernel(raw.flatten()), like), 1.0)
 
     def sample(
         self, x: Tensor | None, count: int, rng: np.random.Generator, spread: float = 1.0

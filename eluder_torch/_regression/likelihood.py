@@ -14,7 +14,7 @@ from .kernel_prior import KernelPrior
 from .search import draw_around, maximise
 
 NOISE_SHARE = 1e-3  # the usual noise, as a share of the values' variance
-_LEAST_SHARE, _MOST_SHARE = 1e-6, 10.0
+_LEAST_SHARE, _LEAST_WITHOUT_PRIOR, _MOST_SHARE = 1e-8, 1e-6, 10.0
 _NOISE_SPREAD, _MEAN_SPREAD = 3.0, 2.0  # of the noise's logarithm; in deviations of the values
 
 
@@ -85,7 +85,8 @@ class Likelihood:
     def _parts(self, vector: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         size, one = len(self._family.centre), vector.new_ones(*vector.shape[:-1], 1)
         if self._noise is None:
-            noise = (vector[..., size, None].exp() + _LEAST_SHARE) * self._variance
+            least = _LEAST_WITHOUT_PRIOR if self._prior.is_flat else _LEAST_SHARE
+            noise = (vector[..., size, None].exp() + least) * self._variance
         else:
             noise = self._noise * one
         if self._mean is None:

@@ -25,9 +25,11 @@ plugins:
             docstring_options: {warn_missing_types: false, returns_multiple_items: false}
 nav:
   - index.md
-  - Measuring: [gain.md, dimension.md, brackets.md, kernels.md, theory.md]
-  - Designing: [designs.md, factors.md, command.md, guide-stations.md, guide-formulation.md]
-  - Learning: [agents.md, training.md, neural.md, objectives.md, exploration.md]
+  - Planning experiments: [guide-stations.md, guide-formulation.md, designs.md, factors.md]
+  - Predicting and optimising: [regression.md, optimisation.md, command.md, results-files.md]
+  - Neural networks: [neural.md, objectives.md]
+  - Reinforcement learning: [exploration.md, reinforcement.md, training.md]
+  - The measures: [gain.md, kernels.md, dimension.md, brackets.md, theory.md]
   - Reference:
       - api.md
       - troubleshooting.md

@@ -22,7 +22,7 @@ def members():
 
 
 def _parameters(function):
-    """As "name", "name=default", "*name" and "**name"; keyword-only ones follow a "*"."""
+    """As "name", "name=" if it has a default, "*name" and "**name". A "*" precedes keywords."""
     signature = inspect.signature(function)
     plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     listed, starred = [], False
@@ -30,7 +30,7 @@ def _parameters(function):
         if parameter.kind is parameter.KEYWORD_ONLY and not starred:
             listed.append("*")
         starred |= parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_POSITIONAL)
-        listed.append(str(parameter))
+        listed.append("".join(str(parameter).partition("=")[:2]))
     return listed
 
 
@@ -89,9 +89,11 @@ def current():
 def breaks(old, new):
     """Why a call that worked with the parameters `old` could fail or change with `new`."""
     ordered = old[: old.index("*")] if "*" in old else old
-    if new[: len(ordered)] != ordered:
+    if [name.rstrip("=") for name in new[: len(ordered)]] != [n.rstrip("=") for n in ordered]:
         yield f"must still start with {ordered}"
-    yield from (f"lost {parameter}" for parameter in old if parameter not in (*new, "*"))
+    yield from (
+        f"lost {parameter}" for parameter in old if not {parameter, parameter + "="} & {*new, "*"}
+    )
     for parameter in new:
         if parameter not in old and "=" not in parameter and not parameter.startswith("*"):
             yield f"now requires {parameter}"

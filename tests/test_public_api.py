@@ -18,14 +18,15 @@ def test_nothing_recorded_is_lost_and_nothing_new_is_unrecorded():
 @pytest.mark.parametrize(
     ("new", "compatible"),
     [
-        (["x", "size=1", "*", "noise"], True),
-        (["x", "size=1", "more=0", "*", "seed=0", "noise"], True),
-        (["x", "more=0", "size=1", "*", "noise"], False),
-        (["x", "*", "size=1", "noise"], False),
-        (["x", "size=2", "*", "noise"], False),
-        (["x", "size=1", "*", "variance"], False),
-        (["x", "size=1", "*", "noise", "seed"], False),
+        (["x", "size=", "*", "noise"], True),
+        (["x", "size=", "more=", "*", "seed=", "noise"], True),
+        (["x=", "size=", "*", "noise="], True),
+        (["x", "more=", "size=", "*", "noise"], False),
+        (["x", "*", "size=", "noise"], False),
+        (["x", "size", "*", "noise"], False),
+        (["x", "size=", "*", "variance"], False),
+        (["x", "size=", "*", "noise", "seed"], False),
     ],
 )
 def test_breaks_are_recognised(new, compatible):
-    assert (not list(public_api.breaks(["x", "size=1", "*", "noise"], new))) == compatible
+    assert (not list(public_api.breaks(["x", "size=", "*", "noise"], new))) == compatible

@@ -1,11 +1,9 @@
 """A continuous or mixed domain, with its constraints."""
 
-import copy
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -120,21 +118,6 @@ class Box:
         points = as_points(x, "x")
         require_columns(self, points, "x")
         return region_of(self).contains(points)
-
-    def __getattr__(self, name: str) -> Any:
-        # Until every caller has moved to `region_of`: the old private names, and a Region's own.
-        new = {"_free": "continuous"}.get(name, name.removeprefix("_"))
-        if not (new in Region.__dataclass_fields__ or new in vars(Region)) or new.startswith("_"):
-            raise AttributeError(name)
-        if "_region" not in vars(self):
-            self._region = region_of(self)
-        return getattr(self._region, new)
-
-    def _tightened(self) -> "Box":
-        box = copy.copy(self)
-        box._region = region_of(self).tightened()
-        box.lower, box.upper = box._region.implied
-        return box
 
     def _linear(
         self, pair: tuple[TensorLike, TensorLike] | None, name: str

@@ -69,7 +69,7 @@ class Sampler:
 
     def _rare_points(self) -> Tensor:
         """Where rounding seldom meets the linear constraints, solve for whole steps."""
-        box, found = replace(self._box.without_steps(()), constraint=None), self._propose(256)
+        box, found = replace(self._box, constraint=None), self._propose(256)
         if box.contains(found).sum() >= _PLENTY:
             return found[:0]
         solved = (

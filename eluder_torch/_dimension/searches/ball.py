@@ -43,7 +43,7 @@ def bracket_ball(
     epsilon, clock = search.epsilon, search.clock
     unit = width_unit(epsilon, radius)
     if is_limited():
-        _require_room(kernel, as_pool(domain, "domain"))
+        _require_room(kernel, as_pool(domain, "domain"))  # type: ignore[arg-type]
     space = gain_problem(domain, kernel, unit, search.generator)
     require_resolved(space.criterion.covariance, domain, "domain")
     usable = usable_candidates(space)

@@ -14,6 +14,7 @@ from .forms import Covariance, Scale, select_columns
 FAR = 1e5  # lengthscales from the origin, where float32's spacing is about 1% of one
 _NARROW = (torch.float32, torch.float16, torch.bfloat16, np.float32, np.float16)
 _CORRELATED = 8  # lengthscales, beyond which a small move of either point changes nothing
+_FINE = 0.25  # of 1 and of a lengthscale: the widest spacing at which whole numbers are trusted
 _MOST_ASKED = 1024  # points whose nearest neighbour is sought
 
 
@@ -45,11 +46,15 @@ def _require_apart(scale: Scale, rows: Tensor, count: int, dtype: torch.dtype, n
     rates = values_of(scale.rates).cpu().reshape(-1, scale.rates.shape[-1]).amax(0)
     if len(rates) not in (1, rows.shape[1]):  # lengths in some other space than the points'
         return
-    coarse = (rows[:count].abs() * rates > FAR).any(1).nonzero()[:, 0]
+    own = rows[:count]
+    largest = own.abs().amax(0)
+    spacings = largest.log2().floor().exp2() * torch.finfo(dtype).eps
+    # Counts and codes are exact: a column is whole although its type has room for fractions.
+    exact = (own == own.round()).all(0) & (spacings * rates.clamp_min(1) <= _FINE)
+    spacings = spacings.masked_fill(exact, 0)
+    coarse = ((own.abs() * rates > FAR) & ~exact).any(1).nonzero()[:, 0]
     if len(coarse) == 0 or len(rows) == 1:
         return
-    largest = rows[:count].abs().amax(0)
-    spacings = largest.log2().floor().exp2() * torch.finfo(dtype).eps
     if scale.local:
         scaled = (rows / (_CORRELATED / rates + spacings)).numpy()
         asked = scaled[coarse[:: 1 + len(coarse) // _MOST_ASKED].numpy()]

@@ -48,6 +48,14 @@ def test_the_same_times_in_float64_or_without_their_offset():
         assert ROUTES["gain"](x, et.kernels.RBF(10)).item() == approx(right)
 
 
+def test_whole_numbers_that_float32_holds_exactly():
+    days = torch.arange(20.0)
+    right = exact_gain(Spec("rbf", 2.0), days.double()[:, None], 0.1)
+    assert ROUTES["gain"](days + 700_000, et.kernels.RBF(2)).item() == approx(right)
+    with pytest.raises(ValueError, match=r"spacing is 0\.0625"):
+        ROUTES["gain"](days / 3 + 700_000, et.kernels.RBF(2))
+
+
 @pytest.mark.parametrize(
     "kernel",
     [

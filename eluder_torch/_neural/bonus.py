@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .._io.states import FORMAT_VERSION, require_version
-from .._posterior.precision import VISIBLE, check_precision, feature_error
+from .._posterior.precision import RESOLVED_TRACE
 from .._posterior.running_roots import Array, RunningRoots, as_array, from_array
 from .._util.checks import (
     TensorLike,
@@ -35,7 +35,7 @@ Memory = Literal["episodic", "lifelong", "shared"]
 
 _NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _FEW = 2**13  # entries that NumPy checks faster than torch, and on one thread
-_LARGEST_ENTRY = 1e12  # of features/√noise; beyond it rounding would count as novelty
+_LARGEST_NORM = RESOLVED_TRACE**0.5  # of a row over √noise; beyond it rounding counts as novelty
 # The stored format. Each history is a W = base·(I − leftᵀ·right) with W·Wᵀ = (I + ΦᵀΦ/noise)⁻¹, as
 # `RunningRoots.terms` shapes them, and `totals` is the count and the sum of the raw bonuses.
 _SETTINGS, _STATE = ("format_version", "noise", "elliptical"), ("base", "left", "right", "totals")
@@ -98,7 +98,6 @@ class ExplorationBonus(nn.Module):
     # By these a wrapper notices what others do to the history.
     _writer: object = None  # the mark of the wrapper that added to it last
     _replacements = 0  # how often it was emptied, rebuilt or loaded
-    _warned = False
 
     @detached
     def __init__(
@@ -301,12 +300,9 @@ class ExplorationBonus(nn.Module):
     def _whitened(self, x: Tensor) -> Tensor:
         """x/√noise in float64, checked now. The state follows it to its device."""
         rows: Tensor = x.double() * self.noise**-0.5
-        norm = torch.linalg.vector_norm(rows).item()
-        if not feature_error(norm * norm) <= VISIBLE:  # else no entry is too large either
+        if not torch.linalg.vector_norm(rows).item() <= _LARGEST_NORM:  # else no row's is either
             require_finite(x, "features", "Check the encoder; the bonus is as it was.")
-            if (largest := x.abs().max().item()) > _LARGEST_ENTRY * self.noise**0.5:
-                raise self._too_large("features", largest)
-            self._check_precision(norm)
+            self._require_resolved("features", torch.linalg.vector_norm(rows, dim=-1).max().item())
         self._follow(x.device)
         return rows
 
@@ -314,38 +310,33 @@ class ExplorationBonus(nn.Module):
         """`_whitened` with no wait. Under a late check, bad rows are zeroed and others marked."""
         if x.is_cpu and self._totals.is_cpu and x.dtype in _NUMPY_TYPES and x.numel() <= _FEW:
             rows = x.numpy(force=x.requires_grad or x.is_neg()).astype(np.float64)
-            if feature_error(float(np.vdot(rows, rows)) / self.noise) <= VISIBLE:
+            if float(np.vdot(rows, rows)) <= RESOLVED_TRACE * self.noise:
                 rows *= self.noise**-0.5
                 return rows, None
         if not (checks_late(x) and x.numel()):
             return as_array(self._whitened(x)), None
         self._follow(x.device)
-        x = x.double()
-        largest = torch.linalg.vector_norm(x, math.inf, -1)
-        sound = largest <= _LARGEST_ENTRY * self.noise**0.5
-        kept = torch.where(sound[..., None], x, 0).mul_(self.noise**-0.5)
-        self._late.add(torch.stack([largest.amax(), torch.linalg.vector_norm(kept)]), self._judge)
-        return kept, sound
+        rows = x.double() * self.noise**-0.5
+        norms = torch.linalg.vector_norm(rows, dim=-1)
+        self._late.add(norms.amax(), self._judge)
+        sound = norms <= _LARGEST_NORM
+        return torch.where(sound[..., None], rows, 0), sound
 
-    def _judge(self, sizes: list[float]) -> None:
-        largest, norm = sizes
-        if not math.isfinite(largest):
+    def _judge(self, norm: float) -> None:
+        if not math.isfinite(norm):
             raise ValueError(
-                f"features must be finite, but those of an earlier call held {largest}. Check the "
+                f"features must be finite, but those of an earlier call held {norm}. Check the "
                 "encoder. Such rows got NaN and were not remembered; this call changed nothing."
             )
-        if largest > _LARGEST_ENTRY * self.noise**0.5:
-            raise self._too_large("features of an earlier call", largest)
-        self._check_precision(norm)
+        self._require_resolved("features of an earlier call", norm)
 
-    def _too_large(self, name: str, largest: float) -> ValueError:
-        return ValueError(
-            f"{name} reach {largest:.3g}, which float64 cannot resolve beside "
-            f"noise={self.noise:g}. Scale the features down, or raise noise."
-        )
-
-    def _check_precision(self, norm: float) -> None:
-        self._warned = self._warned or check_precision(feature_error(norm * norm))
+    def _require_resolved(self, name: str, norm: float) -> None:
+        """`norm` is that of the longest row, over √noise."""
+        if norm > _LARGEST_NORM:
+            raise ValueError(
+                f"{name} reach {norm * self.noise**0.5:.3g} in norm, which float64 cannot resolve "
+                f"beside noise={self.noise:g}. Scale the features down, or raise noise."
+            )
 
     def _follow(self, device: torch.device) -> None:
         if device != self._totals.device:

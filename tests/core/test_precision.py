@@ -79,12 +79,13 @@ def test_a_bandit_on_dependent_features():
         agent.tell(x, [0.0] * 4)
 
 
-@pytest.mark.parametrize(("scale", "warns"), [(1e6, False), (1e11, True)])
-def test_the_bonus(scale, warns):
+@pytest.mark.parametrize(("scale", "error"), [(1e6, 1e-6), (1e10, 1e-4)])
+def test_the_bonus_is_right_or_refused(scale, error):
     bonus = et.ExplorationBonus(3, noise=1.0)
-    gain, warned = outcome(lambda: bonus.rollout(scale * LINE[:, None]).sum())
-    assert warned == warns
-    assert warned or gain == pytest.approx(math.log1p(scale**2 * LINE.square().sum()), abs=1e-6)
+    with pytest.raises(ValueError, match="float64 cannot resolve"):
+        bonus.rollout(1e12 * LINE[:, None])
+    gain = bonus.rollout(scale * LINE[:, None]).sum().item()
+    assert gain == pytest.approx(math.log1p(scale**2 * LINE.square().sum()), abs=error)
 
 
 @pytest.mark.parametrize(

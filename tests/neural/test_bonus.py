@@ -313,17 +313,16 @@ def test_a_bad_mask_on_a_gpu_is_reported_later():
             bonus(x)
 
 
-def test_the_precision_warning_comes_once_and_on_a_gpu_a_call_later():
-    here, there = (et.ExplorationBonus(2, noise=1) for _ in range(2))
-    x = torch.full((1, 2), 9e11)
-    with pytest.warns(et.PrecisionWarning):
+def test_a_row_that_rounding_decides_is_refused_and_on_a_gpu_a_call_later():
+    here, there = (et.ExplorationBonus(100, noise=1) for _ in range(2))
+    x = torch.full((1, 100), 5e11)
+    with pytest.raises(ValueError, match=r"reach 5e\+12 in norm"):
         here(x)
-    here(x)
+    assert here(x / 5e12).item() == pytest.approx(math.log(2))
     with PretendCuda():
-        there(x.cuda())
-        with pytest.warns(et.PrecisionWarning):
+        assert there(x.cuda()).isnan().all()
+        with pytest.raises(ValueError, match=r"earlier call reach 5e\+12 in norm"):
             there(x.cuda())
-        there(x.cuda())
 
 
 @pytest.mark.parametrize("memory", MEMORIES)

@@ -43,6 +43,10 @@ class _Composite(Covariance):
     def lost(self) -> float:
         return sum(part.lost for part in self.parts)
 
+    @property
+    def lost_on_whole_sets(self) -> float:
+        return sum(part.lost_on_whole_sets for part in self.parts)
+
     def scales(self) -> list[Scale]:
         return [scale for part in self.parts for scale in part.scales()]
 

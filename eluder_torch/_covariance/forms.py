@@ -25,6 +25,8 @@ from .shadow import gpytorch, to_dense
 
 Columns = Callable[[Tensor | slice, slice], Tensor]
 
+_FLOAT32_ERROR = 1e-5  # the most that a float32 network's rounding is taken to change an entry
+
 
 class Scale(NamedTuple):
     """How fast a kernel varies along the columns `dims`."""
@@ -61,8 +63,8 @@ class Covariance(ABC):
     foreign = False  # whether evaluating it runs a user's or GPyTorch's own code
 
     @property
-    @abstractmethod
-    def batch_shape(self) -> tuple[int, ...]: ...
+    def batch_shape(self) -> tuple[int, ...]:
+        return ()
 
     @property
     def stationary(self) -> "Stationary | None":
@@ -73,6 +75,11 @@ class Covariance(ABC):
     def lost(self) -> float:
         """The relative error that foreign code was seen to add to float64's in an entry."""
         return 0.0
+
+    @property
+    def lost_on_whole_sets(self) -> float:
+        """`lost`, for a caller that always passes the same points together, never one by one."""
+        return self.lost
 
     def scales(self) -> list[Scale]:
         """The lengths that it is known to have along the points' own columns."""
@@ -334,6 +341,7 @@ class General(Covariance):
     known_psd: bool
     rate: float = 0.0  # see `scaling_rate`
     unprobed: bool = False  # whether it has yet to show that it is one fixed covariance
+    maps_whole_sets: bool = False  # a profile of features, and no set was split or joined so far
     probed_error: float = 0.0
     reach: float = 0.0  # the largest |x|·rate among the points evaluated so far
     _tiles: Tiles = field(default_factory=Tiles)
@@ -346,6 +354,11 @@ class General(Covariance):
     @property
     def lost(self) -> float:
         return self.probed_error + self.reach * ROUNDOFF
+
+    @property
+    def lost_on_whole_sets(self) -> float:
+        # Features that are rounded alike in every call are only slightly different features.
+        return 0.0 if self.maps_whole_sets and self.lost < _FLOAT32_ERROR else self.lost
 
     def scales(self) -> list[Scale]:
         kernel = self.shadow
@@ -382,7 +395,10 @@ class General(Covariance):
         # Several of GPyTorch's kernels do not broadcast their inputs.
         left = x1.expand(*batch, -1, -1)
         right = left if x2 is None else x2.expand(*batch, -1, -1)
-        if x2 is not None and left.shape == right.shape and needs_graph(left, right):
+        joins = x2 is not None and left.shape == right.shape and needs_graph(left, right)
+        if joins or is_limited() or x1.shape[:-2] != other.shape[:-2]:
+            self.maps_whole_sets = False  # a network's rounding can depend on its batch
+        if joins:
             # Kernels take equal values for one tensor, and give one side all the gradient.
             return self.matrix(torch.cat([left, right], -2))[..., : shape[-2], shape[-2] :]
         left = select_columns(left, self.dims)

@@ -128,15 +128,12 @@ def _recognise(
         known = None  # the whole may be valid still, which is then checked on the points
     if known is not None:
         return known
-    point = scale.new_zeros(1, columns or 1)
-    outputs, name = (
-        int(kernel.num_outputs_per_input(point, point)),
-        type(_layers(kernel)[-1]).__name__,
-    )
+    point, base = scale.new_zeros(1, columns or 1), _layers(kernel)[-1]
+    name, outputs = type(base).__name__, int(kernel.num_outputs_per_input(point, point))
     probed = fixed and has_foreign_code(kernel)
-    return General(
-        kernel, scale, dims, name, outputs, _known_psd(kernel), scaling_rate(kernel), probed
-    )
+    mapped = behaves_as(base, Transformed) and profile_of(_layers(base.kernel)[-1]) is not None
+    psd, rate = _known_psd(kernel), scaling_rate(kernel)
+    return General(kernel, scale, dims, name, outputs, psd, rate, probed, mapped)
 
 
 def has_foreign_code(kernel: Any) -> bool:

@@ -48,13 +48,7 @@ def _scaled(rows: Sparse, scale: Tensor) -> Sparse:
     return scaled
 
 
-class _Unbatched(Covariance):
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return ()
-
-
-class _Products(_Unbatched):
+class _Products(Covariance):
     """The inner product, in time and memory that follow the entries which are not zero."""
 
     def __init__(self, rows: Sparse) -> None:
@@ -96,7 +90,7 @@ class Distances:
 
 
 @dataclass(frozen=True, eq=False)
-class _OfDistances(_Unbatched):
+class _OfDistances(Covariance):
     kernel: Stationary
     distances: Distances
 
@@ -112,7 +106,7 @@ class _OfDistances(_Unbatched):
         return self.distances.relative_error + 16 * ROUNDOFF
 
 
-class _InBlocks(_Unbatched):
+class _InBlocks(Covariance):
     """Any other kernel, on a few dense rows at a time."""
 
     def __init__(self, kernel: Covariance, rows: Sparse) -> None:

@@ -18,7 +18,7 @@ class GramGeometry:
     cross: Tensor  # (..., m, n)
     prior: Tensor  # (..., m)
     error: float  # of a dot product with a row of the Gram matrix, relative to its terms
-    lost: float  # see `Covariance.lost`
+    lost: float  # see `Covariance.lost_on_whole_sets`
 
     def spectrum(self) -> Spectrum:
         return Spectrum.of_gram(self.gram, self.cross, self.prior)
@@ -58,7 +58,7 @@ def geometry_of(covariance: Covariance, history: Tensor, queries: Tensor, unit: 
         gram = torch.nn.functional.pad(gram, (0, 1, 0, 1))
         cross = torch.nn.functional.pad(cross, (0, 1))
     error = dot_error(covariance, queries.shape[-1], count)
-    return GramGeometry(gram, cross, prior, error, covariance.lost)
+    return GramGeometry(gram, cross, prior, error, covariance.lost_on_whole_sets)
 
 
 def _require_psd_with_each_query(gram: Tensor, cross: Tensor, prior: Tensor) -> None:

@@ -67,7 +67,7 @@ def _surely_resolved(request: GainRequest, own: Tensor, prior: Tensor) -> bool:
         )
     # A kernel that passed the PSD check can still be slightly indefinite.
     most = 1e9 if request.covariance.known_psd else 1e5
-    return trace < most and trace * request.covariance.lost < VISIBLE
+    return trace < most and trace * request.covariance.lost_on_whole_sets < VISIBLE
 
 
 def _joint(prior: Tensor, cross: Tensor, own: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _joint(prior: Tensor, cross: Tensor, own: Tensor) -> Tensor:
 
 def _resolved(joint: Tensor, request: GainRequest) -> bool:
     """Whether the pivots stand clear of rounding. Checks the error of the gain too."""
-    matrix, lost = plus_identity(values_of(joint)), request.covariance.lost
+    matrix, lost = plus_identity(values_of(joint)), request.covariance.lost_on_whole_sets
     lower, failed = torch.linalg.cholesky_ex(matrix)
     cancellation = diagonal(matrix) / diagonal(lower).square()
     size = matrix.shape[-1]

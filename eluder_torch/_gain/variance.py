@@ -86,7 +86,7 @@ def _on_gram(
     removed = torch.nn.functional.pad(explained.square().sum(-1).cumsum(-1), (1, 0))
     prior = covariance.diagonal(targets).sum(-1, keepdim=True)
     variances = prior - removed[..., [covariance.outputs * size for size in sizes]]
-    floor = ((gram.shape[-1] + 16) * ROUNDOFF + covariance.lost) * prior
+    floor = ((gram.shape[-1] + 16) * ROUNDOFF + covariance.lost_on_whole_sets) * prior
     # The relative error of a variance is the error of its logarithm.
     error = values_of(floor / variances.maximum(floor)).nan_to_num().max().item()
     if error >= 1:

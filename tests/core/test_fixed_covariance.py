@@ -168,6 +168,18 @@ def test_a_function_may_keep_its_network_in_float32(inner):
     assert design.gain == approx(right.gain, rel=1e-5)
 
 
+def test_float32_features_are_no_reason_to_refuse_a_small_noise():
+    kernel = et.kernels.Transformed(lambda x: 3 * x.float(), et.kernels.RBF(1))
+    x, given = rand(30, 2).split([10, 20])
+    gram = Spec("rbf", 1.0).gram((3 * torch.cat([given, x]).float()).double())
+    right = oracles.gain(gram, 1e-7) - oracles.gain(gram[:20, :20], 1e-7)
+    found = et.information_gain(x, kernel=kernel, given=given, noise=1e-7)
+    assert found.item() == approx(right, abs=1e-5)
+    widths = et.width(x, kernel=kernel, given=given, epsilon=1e-3)
+    exact = et.width(x, kernel=et.kernels.RBF(1 / 3), given=given, epsilon=1e-3)
+    assert widths.tolist() == approx(exact.tolist(), rel=1e-4)
+
+
 @pytest.mark.parametrize("inner", [None, et.kernels.RBF(1)])
 @pytest.mark.parametrize("name", ["lambda", "method", "partial"])
 def test_a_function_around_a_network_in_training_mode_is_refused(name, inner):

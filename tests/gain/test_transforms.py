@@ -130,7 +130,8 @@ def test_warnings_stable_paths_and_errors_survive(transform):
     layer = et.InformationGain(et.kernels.RBF(0.5), noise=1e-12)
     with pytest.warns(et.PrecisionWarning) as caught:
         gain = transform(layer)(f64([[0.3]] * 3))
-    assert (gain.item(), caught[0].filename) == (pytest.approx(math.log(3e12), abs=1e-3), __file__)
+    assert gain.item() == pytest.approx(math.log(3e12), abs=1e-3)
+    assert caught.pop(et.PrecisionWarning).filename == __file__  # torch's first jvp warns too
     with pytest.raises(ValueError, match="too small for float64"):
         transform(et.InformationGain(et.kernels.RBF(0.5), noise=1e-20))(f64([[0.3]] * 3))
     collapsed = transform(et.InformationGain(noise=1e-16))(f64([[1, 2]] * 3))

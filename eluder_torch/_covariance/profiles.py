@@ -165,8 +165,3 @@ class _Matern52(_Matern):
 GAUSSIAN: Profile = _Gaussian()
 MATERN: dict[float, Profile] = {p.nu: p for p in (_Matern12(), _Matern32(), _Matern52())}
 PROFILES = {profile.name: profile for profile in (GAUSSIAN, *MATERN.values())}
-
-
-def matern_profile(kernel: Any) -> Profile:
-    """The profile of a GPyTorch Matérn kernel."""
-    return MATERN[kernel.nu]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._util.devices import for_float64
 from .._util.module_copy import ModuleCopy
-from .profiles import GAUSSIAN, Profile, matern_profile
+from .profiles import GAUSSIAN, MATERN, Profile
 
 with warnings.catch_warnings():
     # GPyTorch's import uses a deprecated torch feature, which our users can do nothing about.
@@ -42,7 +42,7 @@ def profile_of(kernel: Any) -> Profile | None:
     """None for any kernel but RBF and Matérn."""
     if behaves_as(kernel, _kernels.RBFKernel):
         return GAUSSIAN
-    return matern_profile(kernel) if behaves_as(kernel, _kernels.MaternKernel) else None
+    return MATERN[kernel.nu] if behaves_as(kernel, _kernels.MaternKernel) else None
 
 
 def make_shadow(

@@ -104,8 +104,7 @@ def certified_uppers(
     else:
         least, pool = max(envelope.least, needed), pool if len(pool) else space.pool
     plan, quick, clock = _PLANS[search.effort], search.effort == "quick", search.clock
-    generator = search.spare_generator() if quick else search.generator
-    relaxation = space.relaxation(pool, Limits(), picks, generator)
+    relaxation = space.relaxation(pool, Limits(), picks, search.generator)
     opening = Opening(least / unit, least_pair_determinant(pool) if space.box is None else 0.0)
     lengths: list[int | float] = []
 

@@ -41,15 +41,15 @@ class Factor(ABC):
     def add_checked(self, x: Tensor, noise: Tensor) -> Tensor:
         """`add`, for increments that are reported. Searches check only their final result."""
         increments = self.add(x, noise)
-        self.check_precision(noise, strict=True)
+        self.check_precision(noise)
         return increments
 
-    def check_precision(self, noise: Tensor, *, strict: bool = False) -> None:
-        """Warn, once, if rounding shows in the gain. If `strict`, refuse more than a little."""
-        if noise.numel() and (strict or not self._warned):
-            error, points = self._gain_error(), self.size if strict else None
+    def check_precision(self, noise: Tensor) -> None:
+        """Warn, once, if rounding shows in the gain, and refuse more than a little of it."""
+        if noise.numel():
+            error = self._gain_error()
             if not self._warned or error > TOLERATED * self.size:
-                self._warned = check_precision(error, noise, points=points)
+                self._warned = check_precision(error, noise, points=self.size)
 
     def add_from_pool(self, indices: Index, noise: Tensor) -> Tensor:
         """The same for candidates, whose covariances with the history are already known."""

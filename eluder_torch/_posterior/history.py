@@ -17,7 +17,6 @@ Block = tuple[Tensor, Tensor]  # points (n, d) and their noise (n,), which enter
 class History:
     """The factor is pinned to `pool`, which may be empty, and is built when it is asked for."""
 
-    strict = False  # whether to refuse points whose gain rounding would decide
     _watch: ValueWatch | None = None
 
     def __init__(self, kernel: Kernel | None, pool: Tensor) -> None:
@@ -100,6 +99,6 @@ class History:
         self._factor, self._gain = factor, self._gain + gain
 
     def _check(self, factor: Factor, points: Tensor, noise: Tensor) -> None:
-        factor.check_precision(noise, strict=self.strict)
+        factor.check_precision(noise)
         if self._watch:
             self._watch.include(points)

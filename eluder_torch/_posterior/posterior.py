@@ -22,10 +22,6 @@ from .._util.modes import detached
 from .history import History
 
 
-class _StrictHistory(History):
-    strict = True  # a posterior's results are bare numbers
-
-
 class Posterior:
     """A zero-mean Gaussian-process posterior that grows one point, or one block, at a time.
 
@@ -61,7 +57,7 @@ class Posterior:
             self._pool_dtype = result_dtype(pool)
             if pool.dtype != torch.float64:
                 require_resolved(as_scalar_covariance(kernel, pool), pool, "candidates")
-        self._history = _StrictHistory(kernel, pool.to(torch.float64, copy=True))
+        self._history = History(kernel, pool.to(torch.float64, copy=True))
 
     def __len__(self) -> int:
         return sum(len(points) for points, _ in self._history.blocks)
@@ -214,7 +210,7 @@ class Posterior:
         # Without candidates it is the first point added, not a query, that fixes the columns.
         free = self._pool_dtype is None and not self._history.blocks
         if free and (pool.shape[1], pool.device) != (points.shape[1], points.device):
-            self._history = _StrictHistory(self._history.kernel, points[:0].double().clone())
+            self._history = History(self._history.kernel, points[:0].double().clone())
         checked = as_points_like(points, "x", self._history.pool, "the posterior")
         if points.dtype != torch.float64:
             covariance, blocks = self._history.factor().covariance, self._history.blocks

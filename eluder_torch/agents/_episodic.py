@@ -6,12 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from .._io.states import stamped
+from .._io.stored import Schema, restore, saved
 from .._rollout.agent import Array, Env, Policy
 from .._rollout.loop import as_reward
 from .._rollout.tables import TablePolicy
 from .._util.seeds import stream
 from ._spaces import Spaces
-from ._stored import Schema, StoredAgent, as_arrays, as_plain, restore, saved
+from ._stored import StoredAgent, as_arrays, as_plain
 
 
 class Transitions(NamedTuple):

@@ -8,11 +8,6 @@ import torch
 from torch import Tensor
 
 from .._io.states import require_stamp
-from .._io.stored import Growing as Growing
-from .._io.stored import Schema as Schema
-from .._io.stored import Stored as Stored
-from .._io.stored import restore as restore
-from .._io.stored import saved as saved
 from .._rollout.agent import Agent
 
 

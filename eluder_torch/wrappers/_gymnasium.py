@@ -88,10 +88,10 @@ class BonusReward(_GymnasiumMixin, gymnasium.Wrapper[Any, Any, Any, Any], Record
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=seed, options=options)
+        observation, info = self.env.reset(seed=seed, options=options)
         self._history.start_episodes()
         self._ended = False
-        return result
+        return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         resetting = any(isinstance(env, Autoreset) and env.autoreset for env in _layers(self.env))
@@ -165,10 +165,10 @@ class VectorBonusReward(_GymnasiumMixin, VectorWrapper):
         self, *, seed: Any = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         which = (options or {}).get("reset_mask")  # read first, since the environment pops it
-        result = self.env.reset(seed=seed, options=options)
+        observation, info = self.env.reset(seed=seed, options=options)
         self._history.start_episodes(which)
         self._resetting[slice(None) if which is None else which] = False
-        return result
+        return observation, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self._before_step()

@@ -154,7 +154,7 @@ class _Walks:
             self._walk_steps(search)
 
     def _walk_blocks(self, search: Search) -> None:
-        pool, generator = self._pool, search.spare_generator()
+        pool, generator = self._pool, search.generator
         if search.clock.affordable(_PASSES * pass_cost(pool), pool.rows.device) < 1:
             with search.clock.share(0.6):  # the rest is for its proof
                 self.blocked = hurried_walk(pool, search.clock)

@@ -24,10 +24,6 @@ class Search(NamedTuple):
         """This search at each effort up to its own."""
         return [self._replace(effort=e) for e in EFFORTS[: EFFORTS.index(self.effort) + 1]]
 
-    def spare_generator(self) -> torch.Generator:
-        """A copy, so that a quick stage's draws change nothing that follows it."""
-        return torch.Generator().set_state(self.generator.get_state())
-
 
 def tighten(uppers: Uppers, others: Uppers) -> None:
     """Keep the least bound of each certificate."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._covariance.recognise import Kernel
+from ..._io.stored import Growing
 from ..._regression.last_layer import Spreads
 from ..._rollout.agent import Env
 from ..._util.checks import as_count, as_scale
@@ -15,7 +16,6 @@ from ..._util.modes import detached
 from ..._util.seeds import stream
 from .._episodic import Transitions
 from .._spaces import Continuous, continuous
-from .._stored import Growing
 from .fourier import FourierRegression, draw_frequencies
 from .model import Model, Outcome, System
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._io.stored import Growing
 from ..._numerics.linalg import ridge_root
 from ..._posterior.precision import check_precision, feature_error
 from ..._regression.weights import Weights
@@ -20,7 +21,6 @@ from ..._util.modes import detached
 from ..._util.seeds import stream
 from .._episodic import Transitions
 from .._spaces import continuous
-from .._stored import Growing
 from .model import Model, Outcome, System
 
 Link = Callable[[Tensor], Tensor]

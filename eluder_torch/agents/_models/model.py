@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..._io.stored import Stored
 from ..._rollout.agent import Env, Policy
 from .._episodic import Transitions
 from .._spaces import Spaces, horizon_of
-from .._stored import Stored
 
 Outcome = tuple[Tensor, Tensor, Tensor]  # next states, rewards, and chances of going on
 System = Callable[..., Outcome]  # of states and actions

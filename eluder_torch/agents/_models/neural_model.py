@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..._classes.rkhs_ball import RKHSBall
 from ..._dimension.api import eluder_dimension
+from ..._io.stored import Growing
 from ..._neural.isolation import seeded
 from ..._rollout.agent import Env
 from ..._util.checks import as_count
@@ -19,7 +20,6 @@ from ..._util.modes import self_contained
 from ..._util.seeds import stream
 from .._episodic import Transitions
 from .._spaces import Continuous, continuous
-from .._stored import Growing
 from .feature_network import FeatureNetwork
 from .model import Model, Outcome
 from .neural_posterior import DrawnSystem, Known, NeuralPosterior, training_set

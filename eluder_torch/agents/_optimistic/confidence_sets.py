@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor
 
+from ..._io.stored import Stored
 from ..._rollout.agent import Array, Env, Policy
 from ..._rollout.tables import TablePolicy, action_values
 from ..._util.checks import TensorLike, as_number, as_probability
@@ -20,7 +21,6 @@ from .._models.tabular_models import STORED_COUNTS, Counts, as_finite_class, rew
 from .._optimism import RewardRange, greedy
 from .._planners import CrossEntropy, DynamicProgramming, _Search
 from .._spaces import Spaces
-from .._stored import Stored
 
 _ONE_HOT_NOISE = math.sqrt(0.5)  # along a unit vector, two one-hot vectors differ by at most √2
 

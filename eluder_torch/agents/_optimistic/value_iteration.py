@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._io.stored import Schema
 from ..._rollout.agent import Array, Env, Policy
 from ..._rollout.tables import TablePolicy
 from ..._util.checks import as_number, as_probability, require_flag
@@ -17,7 +18,6 @@ from ..._util.modes import detached
 from .._episodic import EpisodicAgent, Transitions
 from .._optimism import RewardRange, greedy, scale_label
 from .._spaces import Finite, Spaces, finite, horizon_of
-from .._stored import Schema
 from .replay import Replay
 
 
@@ -53,7 +53,8 @@ class ValueIteration(EpisodicAgent):
         count = states.size if isinstance(states, Finite) else None
         self._table_size = None if count is None else count * self._actions
         what = f"A table of {self._table_size or 0:,} states and actions"
-        require_memory(4 * (self._table_size or 0) * self.horizon, torch.device("cpu"), what, "")
+        entries = 4 * (self._table_size or 0) * self.horizon
+        require_memory(entries, torch.device("cpu"), what, "Shorten horizon, or use fewer states.")
         self._replay = Replay(count, states.width, self._actions)
         self._estimators: list[Estimator] = []
         self._metrics = {"information_gain": 0.0, "width": math.nan}

@@ -57,7 +57,7 @@ class Call(NamedTuple):
             return []
         tables = [x for _, x in named_tensors(outer.given) if x.ndim == 2]
         return [
-            (ids.T if _among(ids.T, tables) and not _among(ids, tables) else ids)
+            (ids.T if among(ids.T, tables) and not among(ids, tables) else ids)
             != self.module.padding_idx
             for ids in self.inputs()
             if ids.ndim == 2
@@ -69,7 +69,7 @@ class Call(NamedTuple):
         return [name for name, x in masks if name not in _KNOWN_MASKS and varies(x)]
 
 
-def _among(ids: Tensor, tables: list[Tensor]) -> bool:
+def among(ids: Tensor, tables: list[Tensor]) -> bool:
     return any(torch.equal(ids, table.to(ids)) for table in tables)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.devices import for_float64
-from .batches import Forward, default_forward, tensors_in
+from .batches import Forward, default_forward, named_tensors, tensors_in
 
 _REMEDY = "Name the layer that gives the features, and pass the model's uncertainty as scores."
 
@@ -37,12 +37,14 @@ def head_forward(forward: Forward | None, *, with_doubt: bool) -> Callable[[Any,
                 f"each input, but {found}. {_REMEDY}"
             )
         features = for_float64(last[0]).double()
-        return torch.cat([features, _doubt(model, last[1], output)], 1) if with_doubt else features
+        if not with_doubt:
+            return features
+        return torch.cat([features, _doubt(model, last[1], output, batch)], 1)
 
     return rows
 
 
-def _doubt(model: nn.Module, head: Tensor, output: Any) -> Tensor:
+def _doubt(model: nn.Module, head: Tensor, output: Any, batch: Any) -> Tensor:
     """What the model makes of its `head`'s output shows what that means."""
     logits, tolerance = for_float64(head).double(), max(4 * torch.finfo(head.dtype).eps, 1e-5)
     returned = [x.to(logits.device).double() for x in tensors_in(output) if x.shape == head.shape]
@@ -55,6 +57,13 @@ def _doubt(model: nn.Module, head: Tensor, output: Any) -> Tensor:
     sigmoid = any(close(x, logits.sigmoid()) for x in returned)
     if sigmoid or problem == "multi_label_classification":
         return logits.abs().amin(1, keepdim=True).neg().exp()  # the next answer flips one label
+    softmax = any(close(x, logits.softmax(1)) for x in returned)
+    if not softmax and _seems_multi_label(model, head, batch):
+        raise ValueError(
+            "layer is None, and the model's loss or the batch's targets allow several labels for "
+            "one input. Say what the logits mean, with a forward that ends in .sigmoid() for "
+            "separate labels or in .softmax(1) for one class of several."
+        )
     for x in returned if logits.shape[1] > 1 and problem != "regression" else ():
         if not close(x.gather(1, logits.argmax(1, keepdim=True)), x.amax(1, keepdim=True)):
             continue
@@ -68,4 +77,16 @@ def _doubt(model: nn.Module, head: Tensor, output: Any) -> Tensor:
         f"layer is None, but the last nn.Linear's output, of shape {tuple(head.shape)}, is not the "
         "logits of two classes or more that the model returns as they are, or through a softmax "
         f"or a sigmoid. {_REMEDY}"
+    )
+
+
+def _seems_multi_label(model: nn.Module, head: Tensor, batch: Any) -> bool:
+    """Bare logits do not show it, but a loss or the targets that follow the inputs may."""
+    losses = nn.BCEWithLogitsLoss | nn.MultiLabelSoftMarginLoss
+    later = list(named_tensors(batch))[1:]
+    targets = (
+        x for name, x in later if x.shape == head.shape and not name.endswith(("mask", "ids"))
+    )
+    return any(isinstance(part, losses) for part in model.modules()) or any(
+        ((x == 0) | (x == 1)).all() and (x.sum(1) > 1).any() for x in targets
     )

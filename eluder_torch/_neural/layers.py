@@ -82,6 +82,10 @@ class Tap:
         self.padding = Padding(model, self.layer, name, mask)
         self._time_first = _is_time_first(model, self.layer)
         self._holds_tokens = self._time_first is not None or mask is not None
+        # The sizes at which an output's second dimension may be channels, and not tokens.
+        self._channels = {m.out_channels for m in model.modules() if isinstance(m, nn.Conv1d)}
+        if isinstance(self.layer, (nn.Linear, nn.Embedding, *_SEQUENCE_LAYERS)):
+            self._channels.clear()
 
     def rows(self, output: Any) -> Tensor:
         """A copy (n, p), since the next layer may work in place."""
@@ -123,6 +127,11 @@ class Tap:
         of_ids = ids is not None and not ids.is_floating_point() and ids.shape == x.shape[:2]
         if self._reduce == "flatten" and real is None and not (self._holds_tokens or of_ids):
             return x
+        if self._reduce == "flatten" and x.shape[1] in self._channels:
+            raise ValueError(
+                f"layer {self.name!r} gave shape {tuple(x.shape)}, in which {x.shape[1]} may count "
+                "channels or tokens. Pass reduce='spatial_mean' or reduce='token_mean'."
+            )
         return self._pooled(x, self._fitted(real, x))
 
     def _as_it_is(self, x: Tensor) -> Tensor:
@@ -169,6 +178,8 @@ class Tap:
         module, _, args, kwargs = calls[0]
         assert module is not None
         size, outputs = size_of(calls[0].given), []
+        if self.padding.transposed_before(calls[0]):
+            raise ValueError(self._unknown_layout("gave as many tokens as"))
 
         def first(value: Any) -> Any:
             return for_model(rows_of(value, slice(1)) if size_of(value) == size else value, module)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._util.modes import eager
-from .batches import named_tensors
-from .calls import TORCH_MASKS, Call, require_unpacked, varies
+from .batches import named_tensors, tensors_in
+from .calls import TORCH_MASKS, Call, among, require_unpacked, varies
 from .isolation import Hook
 
 Mask: TypeAlias = str | Callable[[Any], Tensor] | Literal[False] | None
@@ -21,7 +21,7 @@ class Padding:
     """Follows the calls that lead to one layer, since a model may do its own tokenising."""
 
     def __init__(self, model: nn.Module, layer: nn.Module, name: str, mask: Mask) -> None:
-        self._name, self._mask = name, mask
+        self._model, self._name, self._mask = model, name, mask
         eager_parts = (m for m in model.modules() if not isinstance(m, torch.jit.ScriptModule))
         self._holders = {module for module in eager_parts if layer in module.modules()}
         hooked = (*self._holders, *(self._mask_takers(model) if mask is None else ()))
@@ -86,6 +86,14 @@ class Padding:
     def calls(self) -> list[Call]:
         """Those that the layer's output comes from. The model's own is read after it has ended."""
         return self.running or self._ended
+
+    def transposed_before(self, outermost: Call) -> bool:
+        """Whether a step or a `forward` swapped the batch's first two dimensions itself."""
+        columns = [x for x in tensors_in(self.batch) if x.ndim > 1]
+        swapped = [x.transpose(0, 1) for x in columns]
+        earlier = [] if outermost.module is self._model else self._before
+        given = (x for call in (outermost, *earlier) for x in call.inputs())
+        return any(among(x, swapped) and not among(x, columns) for x in given)
 
     def refuse(self, cause: str) -> NoReturn:
         raise ValueError(

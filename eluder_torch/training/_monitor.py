@@ -1,6 +1,7 @@
 """A Lightning callback that measures layers while a model trains."""
 
 import itertools
+import math
 import os
 import reprlib
 from collections.abc import Sequence
@@ -298,6 +299,9 @@ class EluderMonitor(Callback):
     def _publish(self, trainer: Trainer) -> dict[str, float]:
         recent = self.history[-len(self.names) :]
         metrics = _metrics_of([record for record in recent if record["step"] == self._last_step])
+        # After a skipped measurement, an earlier figure must not pass for one of these weights.
+        keys = (f"eluder/{name}/{key}" for name in self.names for key in _LOGGED)
+        metrics = {key: math.nan for key in keys if key in trainer.callback_metrics} | metrics
         tensors = {key: torch.tensor(value) for key, value in metrics.items()}
         trainer.logged_metrics.update(tensors)
         trainer.callback_metrics.update(tensors)
@@ -309,7 +313,8 @@ class EluderMonitor(Callback):
         self.history[:] = [*(record for record in self.history if record["step"] != step), *records]
         if self._has_probe:
             self._measured_weights = sample_weights(model)
-        if metrics := self._publish(trainer):
+        self._publish(trainer)
+        if metrics := _metrics_of(records):
             # Lightning passes values to loggers only every log_every_n_steps, and then repeats
             # them at each such step. So they go straight there, once and at their own step.
             for logger in trainer.loggers:

@@ -155,6 +155,20 @@ def test_a_failed_measurement_warns_and_training_goes_on(fault):
     assert [record["step"] for record in watcher.history] == [0, 4, 6]
 
 
+def test_a_skipped_measurement_leaves_no_earlier_figure_for_other_callbacks():
+    def forward(model, batch):
+        return model(batch) * (math.nan if model.global_step == 4 else 1)
+
+    class Reader(lightning.Callback):
+        def on_train_batch_end(self, run, *_):
+            seen.append(run.callback_metrics["eluder/output/information_gain"].isnan().item())
+
+    seen = []
+    with pytest.warns(et.EluderWarning, match="skipped 'output' at step 4"):
+        trainer(monitor("", forward=forward), Reader()).fit(Model(), loader())
+    assert seen == [False, False, False, True, True, False]
+
+
 def test_features_that_are_never_finite_do_not_stop_training():
     run = trainer(monitor(probe=X * math.nan))
     with pytest.warns(et.EluderWarning, match="is nan"):

@@ -204,3 +204,28 @@ def test_a_run_that_trains_on_bert_s_hidden_states_is_unchanged(probe):
     assert losses[:3] == losses[3:]
     assert {count for count, _ in losses} == {3}
     assert monitor.history[-1]["step"] == 3
+
+
+def test_channels_that_are_as_many_as_the_tokens_are_not_taken_for_them():
+    model = Own(lambda m, ids: m.convolution(m.embed(ids).mT))
+    model.convolution = nn.Conv1d(4, 6, 1)
+    with pytest.raises(ValueError, match="6 may count channels or tokens"):
+        in_training(model, "convolution", IDS[:5])
+    found = in_training(model, "convolution", IDS[:5], reduce="spatial_mean")
+    assert_close(found, masked_mean(model(IDS).mT)[:5])
+    assert_close(in_training(model, "embed", IDS[:5]), masked_mean(model.embed(IDS))[:5])
+
+
+@pytest.mark.parametrize(
+    "step", [lambda m, ids: m(ids.T), lambda m, ids: m.linear(m.embed(ids.T.contiguous()))]
+)
+def test_a_square_batch_that_the_step_itself_transposes_is_refused(step):
+    class Transposing(Own):
+        def training_step(self, batch, index):
+            return step(self, batch).sum()
+
+    model = Transposing(lambda m, ids: m.linear(m.embed(ids)))
+    with pytest.raises(ValueError, match="as many tokens as inputs"):
+        in_training(model, "linear", IDS)
+    with pytest.raises(ValueError, match="as many tokens as inputs"):
+        extract(model, "linear", IDS, reduce="token_mean", forward=step)

@@ -162,3 +162,18 @@ def test_bad_input(options, message):
     usual = {"model": nn.Identity(), "layer": "", "pool": torch.eye(4), "size": 2, "noise": 1}
     with pytest.raises((ValueError, TypeError), match=message):
         select(**usual | options)
+
+
+@pytest.mark.parametrize("sign", ["loss", "targets"])
+def test_bare_logits_of_several_labels_are_refused(sign):
+    model = nn.Linear(2, 2, bias=False)
+    nn.init.eye_(model.weight)
+    x = torch.tensor([[9.0, 9.0], [0.0, -5.0]])  # sure of both labels, and unsure of the first
+    pool = torch.utils.data.TensorDataset(x, *[torch.ones(2, 2)] * (sign == "targets"))
+    if sign == "loss":
+        model.loss = nn.BCEWithLogitsLoss()
+    with pytest.raises(ValueError, match=r"several labels.*\.sigmoid\(\)"):
+        et.neural.select_batch(model, None, pool, 1, noise=0.1)
+    for end, pick in [(torch.sigmoid, 1), (nn.Softmax(1), 0)]:
+        options = {"noise": 0.1, "forward": lambda m, batch, end=end: end(m(batch[0]))}
+        assert et.neural.select_batch(model, None, pool, 1, **options).tolist() == [pick]

@@ -23,6 +23,7 @@ that you trust."""
 # Flags that mean nothing without another.
 _NEEDS = {
     "budget": "cost",
+    "save_every": "out",
     **dict.fromkeys(("results_sheet", "results_first_row", "results_last_row"), "results"),
 }
 _OVERRIDE = re.compile(r"--(env|agent|design|trainer)\b")
@@ -259,7 +260,7 @@ def _add_fit(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_whole, metavar="N", help="(default: the config's, or 0)")
     add("--resume", action="store_true", help="continue the run in --out from its checkpoint")
     between = "between checkpoints (default: 10)"
-    add("--save-every", type=_positive, default=10.0, metavar="SECONDS", help=between)
+    add("--save-every", type=_positive, metavar="SECONDS", help=between)
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:

@@ -191,3 +191,7 @@ def test_in_python_the_same_error_names_the_arguments():
     ) as e:
         et.maximize_gain([0, 1], 1, noise=1, replace=True, min_spacing=1)
     assert str(pickle.loads(pickle.dumps(e.value))) == str(e.value)
+
+
+def test_checkpoints_need_a_folder(eluder):
+    assert "--save-every needs --out" in eluder.error("fit --config gp_ucb --save-every 5")

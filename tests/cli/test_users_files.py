@@ -240,3 +240,18 @@ def test_rows_are_added_before_an_end_mark(eluder):
 def test_overwrite_is_refused_where_it_would_do_nothing(eluder, line, message):
     save("r.csv", [HEADER, FIRST])
     assert message in eluder.error(line, "--overwrite")
+
+
+def test_a_polygon_is_an_input_that_is_never_replaced(eluder):
+    Path("sites.csv").write_text("x,y\n0.5,0.5\n2.5,1.5\n3.5,4.5\n")
+    Path("design.csv").write_text(corners := "x,y\n0,0\n2,0\n0,2\n")
+    line = "design sites.csv --size 1 --forbidden inside:design.csv --out . --overwrite"
+    assert "design.csv is an input of this run" in eluder.error(line)
+    assert Path("design.csv").read_text() == corners
+
+
+def test_advice_on_pending_runs_among_the_candidates_deletes_no_row(eluder):
+    Path("c.csv").write_text("a,yield\n0.1,3\n0.2,pending\n0.4,\n")
+    status, _, said = eluder.run("suggest c.csv --results c.csv --target yield --size 2")
+    assert (status, "Empty the cells that say pending" in said) == (0, True)
+    assert "delete" not in said

@@ -170,3 +170,20 @@ def test_an_outcome_that_is_a_formula_needs_a_saved_value(eluder, stored, calcul
         assert "cell C3" in eluder.error("design r.xlsx --sheet runs --size 1")
     else:
         assert eluder.json(line("r.xlsx"))["best"]["outcome"] == outcome
+
+
+@pytest.mark.parametrize("outcome", ['=IF(E4="","",E4/D4)', None])
+def test_values_saved_for_an_empty_row_are_not_kept_for_a_run(eluder, outcome):
+    book, sheet = workbook()
+    sheet["C4"], sheet["D4"] = outcome, '=IF(B4="","",2*B4)'
+    sheet["D6"] = '=IF(B6="","",2*B6)'
+    book.save("r.xlsx")
+    rewrite("r.xlsx", {SHEET: lambda xml: xml.replace(b"><f>", b' t="str"><f>')})
+    sheet = add(eluder)[1]
+    assert (sheet["C4"].value, sheet["D4"].value) == (outcome, '=IF(B4="","",2*B4)')
+    cells = dict(re.findall(rb'<c r="(D\d)"(.*?)</c>', parts("r.xlsx")[SHEET]))
+    assert [b"<v" in cells[place] for place in (b"D4", b"D6")] == [False, True]
+    if outcome:
+        assert "cell C4 is a formula with no saved value" in eluder.error(line("r.xlsx"))
+    else:
+        assert eluder.json(line("r.xlsx"))["runs"]["pending"] == [4, 5]

@@ -50,7 +50,7 @@ class _Section:
 def run(options: Namespace) -> None:
     path = Path(options.data)
     check_destination(options, [], [path])
-    document = load_document(read_text(path)[0], str(path), [], list(_SECTIONS))
+    document = load_document(read_text(path), str(path), [], list(_SECTIONS))
     if not document:
         raise ValueError(f"{path} describes no problem. Add one of {', '.join(_SECTIONS)}.")
     if options.as_printed and not document.keys() & {"psrl", "eigendecay"}:

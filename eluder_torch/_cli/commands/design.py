@@ -30,7 +30,9 @@ _SCALARS = "gain gain_error upper_bound certificate exact efficiency cost timed_
 def run(options: Namespace) -> None:
     ending = ".xlsx" if Path(options.data).suffix.lower() in (".xlsx", ".xlsm") else ".csv"
     tables = [f"design{ending}", *([f"refined{ending}"] if options.refine else [])]
-    inputs = [options.data, options.kernel, *options.given, options.targets]
+    rules = [*options.existing, *options.forbidden, *options.region]
+    polygons = [rule.removeprefix("inside:") for rule in rules if rule.startswith("inside:")]
+    inputs = [options.data, options.kernel, *options.given, options.targets, *polygons]
     check_destination(options, [*tables, "kernel.yaml", "gain.png", "points.png"], inputs)
     request = build_request(options)
     source, arguments = request.source, {**request.shared, **request.limits}

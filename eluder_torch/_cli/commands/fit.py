@@ -137,7 +137,7 @@ def _steps_in(checkpoint: Path) -> int:
 def _saver(module: LightningModule, config: Config, options: Namespace) -> _Saver | None:
     if options.out is None:
         return None
-    seconds = options.save_every
+    seconds = options.save_every or 10.0
     try:
         module.state_dict()
     except NotImplementedError as error:

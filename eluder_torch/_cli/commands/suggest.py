@@ -56,6 +56,14 @@ def _suggest(
     _describe_best(report, source, runs, campaign, options)
     header, rows = _table(source, points, estimates, options.target)
     _describe_suggestions(report, source, campaign, points, estimates, options)
+    if len(points) < options.size:
+        hint = " An empty outcome counts as pending: delete the rows that you will not run."
+        if runs.is_source:
+            hint = " Empty the cells that say pending for runs that you have not started."
+        warn(
+            f"--size is {options.size}, but {source.name} has only {len(points)} left to try."
+            + (hint if runs.pending.any() else "")
+        )
     if rows:
         shown = list(range(len(header) - len(ESTIMATES) * bool(campaign.lack)))
         if source.table is not None:  # its first columns tell which candidate is meant
@@ -153,11 +161,6 @@ def _describe_suggestions(
         said += f" (row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))} of {source.name})"
     if len(points) < options.size:
         said += f", not {options.size}: every other setting is measured, pending or has failed"
-        hint = " An empty outcome counts as pending: delete the rows that you will not run."
-        warn(
-            f"--size is {options.size}, but {source.name} has only {len(points)} left to try."
-            + hint * bool(report.data["runs"]["pending"])
-        )
     report.add("Suggested", said)
     basis = "the mean and deviation are estimates from a fitted model, without a run's own noise"
     if campaign.lack:

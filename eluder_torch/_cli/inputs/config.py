@@ -67,7 +67,7 @@ class Config:
 
     def __init__(self, path: Path, overrides: Sequence[str] = ()) -> None:
         """Each override is written as --name=value."""
-        document = read_text(path)[0]
+        document = read_text(path)
         load_document(document, str(path), [], ["seed", *SECTIONS, "trainer"])
         native = [o for o in overrides if not o.startswith(tuple(f"--{s}." for s in SECTIONS))]
         parser = self._parser = LightningArgumentParser(exit_on_error=False)

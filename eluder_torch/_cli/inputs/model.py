@@ -220,7 +220,7 @@ def _kernel_file(options: Namespace) -> kernels.KernelAndNoise:
     if options.lengthscale or options.outputscale:
         raise ValueError(f"{path} sets the lengthscale and the outputscale. Drop those flags.")
     try:
-        return replace(kernels.from_yaml(read_text(path)[0]), source=f"from {path}")
+        return replace(kernels.from_yaml(read_text(path)), source=f"from {path}")
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path}: {error}") from error
 

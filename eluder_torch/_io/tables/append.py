@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from xml.parsers.expat import ExpatError
 
@@ -52,7 +53,7 @@ def _reads_back(copy: Path, table: Table, options: ReadOptions, rows: list[list[
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they were given at the first reading
-            longer = read_table(copy, options)
+            longer = read_table(copy, replace(options, computed=False))
     except ValueError:
         return False
     return all(

@@ -42,6 +42,7 @@ class ReadOptions:
     hidden_rows: str | None = None  # "use" or "skip"
     expected: Expected | None = None
     prefix: str = "--"  # of the flags that set the sheet and the last row
+    computed: bool = True  # whether the formulas that are read must have saved values
 
 
 @dataclass
@@ -85,12 +86,12 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def read_text(path: Path, encoding: str | None = None) -> tuple[str, Encoding]:
+def read_text(path: Path, encoding: str | None = None) -> str:
     """A YAML file. That is Unicode, so the tables' `encoding` holds only for one that is not."""
     text, found = decode(data := _read_bytes(path), path, None)
     if found.assumed and encoding is None:
         raise ValueError(f"{path} is not Unicode text. Save it as UTF-8.")
-    return decode(data, path, encoding) if found.assumed else (text, found)
+    return decode(data, path, encoding)[0] if found.assumed else text
 
 
 def _split(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[Cell]]]:
@@ -306,7 +307,8 @@ def read_workbook(path: Path, options: ReadOptions) -> Grid:
         usable = [name for name in shown if expected.most_named(sheets[name].rows) > 1]
     others = f" (hidden: {', '.join(map(repr, hidden))})" if hidden else ""
     name = _choose(path, "sheet", list(sheets), usable, options, others)
-    _require_computed(sheets[name], path, expected)
+    if options.computed:
+        _require_computed(sheets[name], path, expected)
     if len(sheets) > 1:
         sheets[name].notes.append(f"read the sheet {name!r} of {path.name}{others}")
     return sheets[name]

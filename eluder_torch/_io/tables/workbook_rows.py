@@ -91,7 +91,8 @@ def _extended_sheet(
     for number, values in enumerate(rows, area.min_row):
         # An empty row may be there already, for its formats or for formulas that show nothing.
         row = old_rows.get(number) or Element(data.prefix, "row", {}, b"", 0)
-        old_cells, new_cells = _numbered(row.all("c")), {}
+        old_cells = _numbered(row.all("c"))
+        new_cells = {c: _uncomputed(xml, cell) for c, cell in old_cells.items() if cell.all("f")}
         row_style = row.attributes.get("customFormat") in ("1", "true") and row.attributes.get("s")
         for column, value in enumerate(map(for_workbook, values), 1):
             if value is None or value == "":
@@ -106,7 +107,7 @@ def _extended_sheet(
                 style = "0"
             new_cells[column] = _cell(row.prefix, place, style, value)
         if number in old_rows:
-            edits += _merged(row, old_cells, new_cells)
+            edits += _merged(row, old_cells, dict(sorted(new_cells.items())))
             edits += row.set("spans", f"1:{max([area.max_col, *old_cells])}")
         else:
             name, cells = f"{row.prefix}row".encode(), b"".join(new_cells.values())
@@ -114,6 +115,16 @@ def _extended_sheet(
     for size in sheet.all("dimension"):
         edits += size.set("ref", area.union(CellRange(size.attributes["ref"])).coord)
     return edited(xml, edits + _merged(data, old_rows, new_rows))
+
+
+def _uncomputed(xml: bytes, cell: Element) -> bytes:
+    """A formula without its saved value, which is that of an empty row.
+
+    Spreadsheet programs trust a saved value, and would carry it into the run's outcome.
+    """
+    formula = cell.all("f")[0]
+    tag = re.sub(rb"""\st\s*=\s*["']\w+["']""", b"", cell.tag)  # the value's type
+    return tag + xml[formula.start : formula.end] + xml[cell.inner_end : cell.end]
 
 
 def _numbered(elements: list[Element]) -> dict[int, Element]:

@@ -43,7 +43,9 @@ def judge(design: Design, request: Request, criterion: str) -> tuple[str, dict[s
         )
     else:
         claim = "is better"
-    short = "these runs cannot estimate every term of the model; " * (terms > 0 == from_runs)
+    short = (
+        "these runs cannot estimate every term of the model; " if terms and not from_runs else ""
+    )
     if design.upper_bound == math.inf:
         return f"{short}unknown: no bound is proved here, so a better design may exist", figures
     claim = "is better" if design.exact else claim

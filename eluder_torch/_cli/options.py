@@ -23,6 +23,7 @@ that you trust."""
 # Flags that mean nothing without another.
 _NEEDS = {
     "budget": "cost",
+    "overwrite": "out",
     "save_every": "out",
     **dict.fromkeys(("results_sheet", "results_first_row", "results_last_row"), "results"),
 }

@@ -6,7 +6,7 @@ import sys
 import textwrap
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 from .._io.drawing import printable
 from .._io.files import Writer, fingerprint, locked, require_replaceable, write_whole
 from .._io.tables.cells import Cell, text_of
+from .._io.tables.files import is_same_file
 from .._util.errors import PrecisionWarning, warn
 
 FORMAT_VERSION = 1  # of the JSON
@@ -86,27 +87,20 @@ def require_writable(out: Path, folder: Path) -> None:
         raise ValueError(f"--out is {out}, but {existing} is not a writable folder.")
 
 
-def require_out(options: Namespace) -> None:
-    if options.overwrite and options.out is None:
-        raise ValueError("--overwrite replaces what is in --out. Pass --out too, or drop it.")
-
-
 def in_turn(path: Path) -> AbstractContextManager[None]:
     waiting = f"eluder: waiting for another command to finish with {printable(str(path))}"
     return locked(path, lambda: print(waiting, file=sys.stderr, flush=True))
 
 
 def check_destination(
-    options: Namespace, names: Iterable[str], inputs: Iterable[Path | str | None]
+    options: Namespace, names: Iterable[str], inputs: Sequence[Path | str | None]
 ) -> None:
     """Fail before the work is done, not after."""
-    require_out(options)
     if options.out is None:
         return
     require_writable(options.out, options.out)
-    sources = [source for source in inputs if source and Path(source).exists()]
     for path in (options.out / name for name in (SUMMARY, *names, *_earlier_files(options))):
-        if path.exists() and any(map(path.samefile, sources)):
+        if any(is_same_file(path, source) for source in inputs):
             raise ValueError(f"{path} is an input of this run. Choose another --out folder.")
         _require_free(path, options)
         require_replaceable(path)

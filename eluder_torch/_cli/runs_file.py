@@ -13,8 +13,9 @@ from .._io.tables.encoding import Encoding
 from .._io.tables.files import is_same_file
 from .._io.tables.table import Table
 from .._io.tables.write import Style, write_table
-from .inputs.runs import ESTIMATES, Runs
-from .output import in_turn, require_out, require_writable
+from .inputs.runs import Runs
+from .inputs.source import ESTIMATES
+from .output import in_turn, require_writable
 
 _ENDINGS = ".csv", ".tsv", ".txt", ".xlsx"
 
@@ -90,7 +91,6 @@ class RunsFile:
 def open_runs_file(options: Namespace) -> Iterator[RunsFile | None]:
     """The results are locked before they are read, so a second command sees this one's runs."""
     out: Path | None = options.out
-    require_out(options)
     if out is None:
         yield None
         return

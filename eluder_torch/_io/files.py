@@ -40,13 +40,7 @@ def write_if_unchanged(path: Path, seen: str | None, write: Writer) -> None:
 
 def fingerprint(path: Path) -> str | None:
     """The SHA-256 of a file, or None if there is no such file."""
-    if not path.is_file():
-        return None
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while block := stream.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from .features import Extractor, Normalize, normalized
 from .gradients import Gradients
 from .head import head_forward
 from .isolation import borrowed, seeded
-from .layers import Reduce
+from .layers import Reduce, joined
 from .padding import Mask
 
 _LEAST_SCORE = 1e-100  # stands for 0: such items come last, and are still told apart
@@ -164,12 +164,8 @@ def _read(
         kept_sparse = ready and is_sparse(pool)
         rows = as_sparse(pool, "pool") if kept_sparse else _raw(model, extractor, pool, "pool")
         count = rows.shape[0]
-        return (
-            rows,
-            torch.arange(count),
-            as_indices(labeled, "labeled", count, allow_mask=True),
-            count,
-        )
+        known = as_indices(labeled, "labeled", count, allow_mask=True)
+        return rows, torch.arange(count), known, count
     (items, step), count = _items_of(pool, extractor.seed), len(pool.dataset)  # type: ignore[arg-type]
     known = as_indices(labeled, "labeled", count, allow_mask=True)
     items = torch.cat([items, known]).unique()
@@ -201,7 +197,7 @@ def _joined(
         )
     outside = rows[:0] if given is None else _raw(model, extractor, given, "given")
     require_finite(outside, "features", "Check that row of given.")
-    return extractor.joined([rows, outside])
+    return joined(extractor.layer, [rows, outside])
 
 
 def _sparse_features(pool: Sparse, given: Inputs | None, normalize: Normalize) -> Sparse:

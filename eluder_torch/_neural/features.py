@@ -112,9 +112,6 @@ class Extractor:
         """The features as the network gives them, on the device of the inputs."""
         return extract_together([self], model, inputs, name)[0]
 
-    def joined(self, parts: list[Tensor]) -> Tensor:
-        return joined(self.layer, parts)
-
     def finished(self, rows: Tensor, name: str) -> Tensor:
         """Checked and normalised."""
         if len(rows) == 0:
@@ -144,9 +141,8 @@ def extract_together(
                 layer = replace(layer, output=stand_in.counterpart(layer.output))
                 gradients[index] = GradientRows(model, layer, forward, options.seed)
             else:
-                taps[index] = Tap(
-                    model, layer, stand_in.counterpart(extractor.reduce), extractor.mask
-                )
+                reduce = stand_in.counterpart(extractor.reduce)
+                taps[index] = Tap(model, layer, reduce, extractor.mask)
         for given in batches:
             require_unpacked(given)
             with stand_in.running():
@@ -159,7 +155,7 @@ def extract_together(
             for index, rows in found.items():
                 parts[index].append(rows.to(device).double())
     return [
-        Extracted(extractor.joined(parts[i]), i in gradients and gradients[i].sketched)
+        Extracted(joined(extractor.layer, parts[i]), i in gradients and gradients[i].sketched)
         for i, extractor in enumerate(extractors)
     ]
 
@@ -171,7 +167,7 @@ def gathered(
     ranks = from_every_rank(lambda: [Extracted(r.cpu(), sketched) for r, sketched in extract()])
     found = zip(*ranks[: None if shards else 1], strict=True)
     return [
-        Extracted(extractor.joined([part.rows for part in parts]).double(), parts[0].sketched)
+        Extracted(joined(extractor.layer, [p.rows for p in parts]).double(), parts[0].sketched)
         for extractor, parts in zip(extractors, found, strict=True)
     ]
 

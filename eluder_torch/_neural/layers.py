@@ -147,12 +147,11 @@ class Tap:
             self._reduce = "token_mean"
         if self._reduce == "spatial_mean":
             raise ValueError(f"layer {self.name!r} gives sequences. Pass reduce='token_mean'.")
-        real = None if real is None else real.to(x.device)
         return x if self._reduce == "flatten" else _from_tokens(x, str(self._reduce), real)
 
     def _fitted(self, real: Tensor | None, x: Tensor) -> Tensor | None:
         if real is None or (x.ndim == 3 and real.shape == x.shape[:2]):
-            return None if real is None else real.to(x.device)
+            return real
         # With more tokens than the mask has, the model may have added padding of its own.
         if x.shape[1] > real.shape[1] or not real.all():
             self.padding.refuse(f"it gives shape {tuple(x.shape)} for a mask {tuple(real.shape)}")
@@ -215,8 +214,7 @@ def _packed_in(output: Any) -> PackedSequence | None:
 def _from_tokens(x: Tensor, reduce: str, real: Tensor | None) -> Tensor:
     if reduce == "token_mean":
         x = x.flatten(1, -2)
-    if real is None:
-        real = x.new_ones(x.shape[:2], dtype=torch.bool)
+    real = x.new_ones(x.shape[:2], dtype=torch.bool) if real is None else real.to(x.device)
     if reduce == "token_mean":
         x, real = for_float64(x), for_float64(real)
         total = x.where(real[..., None], 0).sum(1, dtype=torch.float64)  # padding may hold NaN

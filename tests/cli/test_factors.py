@@ -21,7 +21,7 @@ def write(names, *rules, kind="{min: 0, max: 1}", more=""):
 
 def inequality(names, rule):
     write(names, rule)
-    matrix, right = read_factors(Path("f.yaml"), None)[0].inequalities
+    matrix, right = read_factors(Path("f.yaml"))[0].inequalities
     return [*matrix[0].tolist(), right.item()]
 
 
@@ -107,7 +107,7 @@ def test_steps_log_and_at_most(eluder):
         "  dose: {min: 1e-3, max: 1e3, log: true}\nat_most: {count: 2, of: [fly ash, slag, lime]}"
     )
     write(names, "fly ash + slag + lime = 1", kind=kind, more=more)
-    box = read_factors(Path("f.yaml"), None)[0]
+    box = read_factors(Path("f.yaml"))[0]
     assert (box.steps, box.log, box.at_most) == ({0: 0.1, 1: 0.1, 2: 0.1}, (3,), ((0, 1, 2), 2))
     for *shares, dose in eluder.json("design f.yaml --size 4")["points"]:
         assert [round(share, 1) for share in shares] == shares

@@ -207,11 +207,13 @@ def test_new_labels_change_no_old_bytes(eluder, old, flags):
     assert Path("r.csv").read_bytes() == b"b,yield\r\nx,1\r\n" + added
 
 
-def test_factors_in_an_unnamed_code_page_are_refused(eluder):
+def test_factors_must_be_unicode(eluder):
     Path("f.yaml").write_text("factors: {b: {categories: [x, глина]}}", "cp1251")
     line = "suggest f.yaml --target yield --size 2"
     assert "Save it as UTF-8" in eluder.error(line)
-    assert ["глина"] in eluder.json(line, "--encoding", "cp1251")["points"]
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"):
+        Path("f.yaml").write_text("factors: {b: {categories: [x, глина]}}", encoding)
+        assert ["глина"] in eluder.json(line, "--encoding", "cp1251")["points"]
 
 
 def test_a_label_that_spells_infinity_stays_text(eluder):
@@ -232,8 +234,8 @@ def test_rows_are_added_before_an_end_mark(eluder):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("suggest f.yaml --target yield --size 1", "Pass --out too"),
-        ("design f.yaml --size 1", "Pass --out too"),
+        ("suggest f.yaml --target yield --size 1", "--overwrite needs --out"),
+        ("design f.yaml --size 1", "--overwrite needs --out"),
         (adding("r.csv"), "only added to"),
     ],
 )

@@ -59,11 +59,11 @@ def run(options: Namespace) -> None:
     check_destination(options, ["kernel.yaml", "bracket.png", "sequence.pt"], inputs)
     source, report = load_source(options, options.fit), Report()
     running = {"seed": options.seed, "time_limit": options.time_limit, "progress": options.progress}
-    model, kind = None, FunctionClass()
+    model = None
     if options.function_class == "rkhs":
         tables = [] if source.table is None else [Measured(source.table, source.points, None)]
         model = choose_model(options, source, tables)
-        kind = RKHSBall(model.kernel, options.radius)
+        kind: FunctionClass = RKHSBall(model.kernel, options.radius)
         source.describe(report)
         describe_model(report, model.kernel, model.source, model.noise)
     else:

@@ -11,8 +11,8 @@ from ..._io.tables.layout import spans
 from ..._util.errors import warn
 from ..campaign import Campaign
 from ..inputs.matching import Identifiers
-from ..inputs.runs import ESTIMATES, Runs, load_domain, read_runs
-from ..inputs.source import Source
+from ..inputs.runs import Runs, load_domain, read_runs
+from ..inputs.source import ESTIMATES, Source
 from ..output import MOST_COLUMNS_SHOWN, Report, brief
 from ..runs_file import open_runs_file
 

@@ -35,13 +35,6 @@ _Token = _Factor | float | str
 _Postfix = list[_Token]  # an expression, with each sign after its operands
 
 
-class _Reading(NamedTuple):
-    """The start of a rule as a linked list, so that a further token costs no copy."""
-
-    last: _Token
-    before: "_Reading | None"
-
-
 def read_constraints(
     rules: list[Any], names: dict[str, int], dim: int, path: Path
 ) -> dict[str, Any]:
@@ -85,15 +78,15 @@ def _tokens(rule: str, factors: list[_Factor], where: str) -> list[_Token]:
     A name may hold signs, as 2-propanol does, so several readings can be under way. Those that
     reach the same place go on alike, and two are enough to show an ambiguity.
     """
-    readings: dict[tuple[int, bool], list[_Reading | None]] = defaultdict(list, {(0, True): [None]})
+    readings: dict[tuple[int, bool], list[list[_Token]]] = defaultdict(list, {(0, True): [[]]})
     unread = 0
     for start, wants_term in itertools.product(range(len(rule)), (True, False)):
         if earlier := readings.pop((start, wants_term), [])[:2]:
             for token, length, then in _next(rule, start, wants_term, factors):
                 end = start + length + rule.startswith(" ", start + length)
-                readings[end, then] += [_Reading(token, before) for before in earlier]
+                readings[end, then] += [[*before, token] for before in earlier]
             unread = start
-    whole = [_unrolled(reading) for reading in readings[len(rule), False][:2]]
+    whole = readings[len(rule), False][:2]
     if len(whole) > 1:
         same = next(i for i, (a, b) in enumerate(zip(*whole, strict=False)) if a != b)
         first, second = (_brief(" ".join(map(_shown, tokens[same:]))) for tokens in whole)
@@ -108,14 +101,6 @@ def _tokens(rule: str, factors: list[_Factor], where: str) -> list[_Token]:
             f"on. Use numbers, + - * / ^, = <= >= and the numeric factors: {known}."
         )
     return whole[0]
-
-
-def _unrolled(reading: _Reading | None) -> list[_Token]:
-    tokens = []
-    while reading is not None:
-        tokens.append(reading.last)
-        reading = reading.before
-    return tokens[::-1]
 
 
 def _next(

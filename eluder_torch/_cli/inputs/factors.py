@@ -13,10 +13,9 @@ _KEYS = "min", "max", "step", "log", "fixed", "levels", "categories"
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-def read_factors(path: Path, encoding: str | None) -> tuple[Box, list[str], dict[int, list[str]]]:
+def read_factors(path: Path) -> tuple[Box, list[str], dict[int, list[str]]]:
     """The box, the factors' names, and the labels of each categorical column."""
-    text = read_text(path, encoding)
-    document = load_document(text, str(path), ["factors"], ["constraints", "at_most"])
+    document = load_document(read_text(path), str(path), ["factors"], ["constraints", "at_most"])
     factors = document["factors"]
     if not isinstance(factors, dict) or not factors:
         raise ValueError(

@@ -8,15 +8,7 @@ from decimal import Decimal
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._io.tables.cells import (
-    PENDING,
-    Cell,
-    is_stored_number,
-    key_of,
-    looks_numeric,
-    percentage,
-    text_of,
-)
+from ..._io.tables.cells import PENDING, Cell, key_of, percentage, text_of
 from ..._io.tables.table import Table
 
 Numbers = NDArray[np.float64]
@@ -89,16 +81,14 @@ def _numbers(
     for row, cell in enumerate(table.columns[column]):
         if (shown := percentage(cell)) is not None:
             cell, percent[row] = shown, True
-        cells.append(None if skipped[row] or not text_of(cell) else cell)
-        if cells[-1] is None:
-            continue
-        number = cell if is_stored_number(cell) else None
-        if looks_numeric(cell) and number is None:
-            number = table.number(cell, row, column, advice)
-        if number is None or not abs(number) < _LARGEST:
+        number = (
+            None if skipped[row] or not text_of(cell) else table.number(cell, row, column, advice)
+        )
+        if number is not None and not abs(number) < _LARGEST:
             raise ValueError(
                 f"{table.place(row, column)}: {text_of(cell)!r} is not a plain number. {advice}."
             )
+        cells.append(number)
     columns = [cells if i == column else own for i, own in enumerate(table.columns)]
     return replace(table, columns=columns).numbers(column, needed=False), percent
 

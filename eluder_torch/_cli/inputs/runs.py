@@ -19,8 +19,7 @@ from ..._io.tables.table import Table, read_table
 from .matching import Identifiers, Placed, Written, place_among_candidates, place_in_region
 from .reading import from_first_row, shared_style, with_gaps
 from .results import find_column, read_outcomes, read_settings
-from .source import DESIGN_COLUMNS, Source, load_source
-from .source import ESTIMATES as ESTIMATES
+from .source import DESIGN_COLUMNS, ESTIMATES, Source, load_source
 
 
 @dataclass

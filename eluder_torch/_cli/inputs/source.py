@@ -244,7 +244,7 @@ def _refuse(options: Namespace, flags: Sequence[str], what: str) -> None:
 def _from_factors(path: Path, options: Namespace) -> Source:
     tabular = "columns", "categorical", "ignore", "normalize", "first_row", *_LAYOUT_FLAGS
     _refuse(options, tabular, f"{path}, which describes factors")
-    box, names, categories = read_factors(path, options.encoding)
+    box, names, categories = read_factors(path)
     sample = Sampler(region_of(box).tightened(), make_generator(0)).draw(2000)
     return Source(str(path), names, categories, box=box, points=sample)
 

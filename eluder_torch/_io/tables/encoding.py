@@ -33,7 +33,20 @@ class Encoding:
 
 
 def decode(data: bytes, path: Path, named: str | None) -> tuple[str, Encoding]:
-    found = named or _detect(data, path)
+    found = (
+        named
+        or chardet.detect(
+            data.translate(_TEXT_CONTROLS),
+            max_bytes=len(data) + 1,
+            include_encodings=(*_UNICODE, CODE_PAGE),
+            compat_names=False,
+        )["encoding"]
+    )
+    if found is None:
+        raise ValueError(
+            f"{path} is not a text table. Save it as CSV, TSV, .xlsx, .npy or .npz, or, if it is "
+            "text, name its --encoding."
+        )
     try:
         codec = codecs.lookup(found).name.removesuffix("-sig")
         if codec in ("utf-16", "utf-32"):
@@ -48,18 +61,3 @@ def decode(data: bytes, path: Path, named: str | None) -> tuple[str, Encoding]:
     mark = "\ufeff" * text.startswith("\ufeff")
     encoding = Encoding(codec, mark, assumed=not named and codec == CODE_PAGE)
     return text.lstrip("\ufeff").rstrip("\x1a"), encoding
-
-
-def _detect(data: bytes, path: Path) -> str:
-    codec = chardet.detect(
-        data.translate(_TEXT_CONTROLS),
-        max_bytes=len(data) + 1,
-        include_encodings=(*_UNICODE, CODE_PAGE),
-        compat_names=False,
-    )["encoding"]
-    if codec is None:
-        raise ValueError(
-            f"{path} is not a text table. Save it as CSV, TSV, .xlsx, .npy or .npz, or, if it is "
-            "text, name its --encoding."
-        )
-    return codec

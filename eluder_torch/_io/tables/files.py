@@ -4,6 +4,7 @@ import csv
 import functools
 import io
 import itertools
+import json
 import re
 import warnings
 import zipfile
@@ -86,12 +87,13 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """A YAML file. That is Unicode, so the tables' `encoding` holds only for one that is not."""
-    text, found = decode(data := _read_bytes(path), path, None)
-    if found.assumed and encoding is None:
-        raise ValueError(f"{path} is not Unicode text. Save it as UTF-8.")
-    return decode(data, path, encoding)[0] if found.assumed else text
+def read_text(path: Path) -> str:
+    """A YAML file, which shows its kind of Unicode in the same way as JSON."""
+    data = _read_bytes(path)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not Unicode text. Save it as UTF-8.") from None
 
 
 def _split(text: str, delimiter: str, path: Path, strict: bool) -> Iterator[tuple[int, list[Cell]]]:

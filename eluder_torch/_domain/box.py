@@ -14,6 +14,7 @@ from .._util.checks import (
     as_number,
     as_points,
     as_tensor,
+    as_vector,
     require_finite,
     result_dtype,
 )
@@ -63,7 +64,7 @@ class Box:
         log: Iterable[int] | None = None,
         at_most: tuple[Iterable[int], int] | None = None,
     ) -> None:
-        low, high = _vector(lower, "lower"), _vector(upper, "upper")
+        low, high = as_vector(lower, "lower"), as_vector(upper, "upper")
         if low.shape != high.shape:
             raise ValueError(
                 f"lower has {len(low)} entries and upper {len(high)}. Give both one a column."
@@ -138,7 +139,7 @@ class Box:
 
     def _level(self, column: int, values: TensorLike) -> tuple[int, Tensor]:
         column = self._column(column, "levels", "A key")
-        allowed = _vector(values, f"levels[{column}]").to(self.lower).unique()
+        allowed = as_vector(values, f"levels[{column}]").to(self.lower).unique()
         if allowed[0] < self.lower[column] or allowed[-1] > self.upper[column]:
             raise ValueError(
                 f"levels[{column}] is {allowed.tolist()}, outside the bounds "
@@ -231,11 +232,3 @@ def require_columns(box: Box, points: Tensor, name: str) -> None:
             f"{name} has shape {tuple(points.shape)} but the box has {box.dim} columns. "
             "Pass one row a point."
         )
-
-
-def _vector(value: TensorLike, name: str) -> Tensor:
-    vector: Tensor = torch.atleast_1d(as_tensor(value, name))
-    if vector.ndim != 1 or len(vector) == 0:
-        raise ValueError(f"{name} has shape {tuple(vector.shape)}. Pass a list of numbers.")
-    require_finite(vector, name, "Use finite numbers.")
-    return vector

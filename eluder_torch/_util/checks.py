@@ -82,6 +82,15 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
     return least.item(), most.item()
 
 
+def as_vector(value: TensorLike, name: str) -> Tensor:
+    """Return one or more finite numbers, shape (n,)."""
+    vector: Tensor = torch.atleast_1d(as_tensor(value, name))
+    if vector.ndim != 1 or len(vector) == 0:
+        raise ValueError(f"{name} has shape {tuple(vector.shape)}. Pass a list of numbers.")
+    require_finite(vector, name, "Use finite numbers.")
+    return vector
+
+
 def as_points(value: TensorLike, name: str, *, batched: bool = True) -> Tensor:
     """Return finite points of shape (..., n, d). A vector is n points on a line."""
     points = _as_rows(as_tensor(value, name), name, batched)

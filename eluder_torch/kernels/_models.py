@@ -15,19 +15,10 @@ from .._util.checks import (
     as_count,
     as_number,
     as_points,
-    as_tensor,
+    as_vector,
     require_choice,
-    require_finite,
 )
 from .._util.modes import needs_graph, under_transform
-
-
-def _as_vector(value: TensorLike, name: str) -> Tensor:
-    vector: Tensor = torch.atleast_1d(as_tensor(value, name))
-    if vector.ndim != 1 or len(vector) == 0:
-        raise ValueError(f"{name} has shape {tuple(vector.shape)}. Pass a list of numbers.")
-    require_finite(vector, name, "Use finite numbers.")
-    return vector
 
 
 class ResponseSurface(FormKernel):
@@ -107,7 +98,7 @@ def _as_bounds(
         return None
     if lower is None or upper is None:
         raise ValueError("Only one of lower and upper is given. Pass both, or neither.")
-    low, high = _as_vector(lower, "lower").tolist(), _as_vector(upper, "upper").tolist()
+    low, high = as_vector(lower, "lower").tolist(), as_vector(upper, "upper").tolist()
     if len(low) != len(high) or any(a > b for a, b in zip(low, high, strict=True)):
         raise ValueError(
             f"lower is {reprlib.repr(low)} and upper {reprlib.repr(high)}. Give both one entry "
@@ -129,7 +120,7 @@ def _as_categories(
         column = as_count(key, "A key of categories")
         if dims is not None and column not in dims:
             raise ValueError(f"categories names column {column}. Use one of active_dims, {dims}.")
-        levels = _as_vector(values, f"categories[{column}]").unique().tolist()
+        levels = as_vector(values, f"categories[{column}]").unique().tolist()
         by_position[column if dims is None else dims.index(column)] = levels
     return dict(sorted(by_position.items()))
 
@@ -167,7 +158,7 @@ class Jacobian(Transformed):
     ) -> None:
         if not callable(model):
             raise TypeError(f"model is {reprlib.repr(model)}. Pass a function of x and parameters.")
-        guess, spread = _as_vector(parameters, "parameters"), _as_vector(prior_std, "prior_std")
+        guess, spread = as_vector(parameters, "parameters"), as_vector(prior_std, "prior_std")
         if len(spread) not in (1, len(guess)) or (spread <= 0).any():
             raise ValueError(
                 f"prior_std is {reprlib.repr(spread.tolist())}. Pass one positive number, or one "

@@ -84,8 +84,6 @@ class Ranks:
 
     def require_same(self, arguments: dict[str, list[Any]]) -> None:
         """Raise unless each named list of tensors and plain values is the same on every rank."""
-        if self._group is None:
-            return
         digests = self.numbers(*map(_digest, arguments.values()))
         for rank, column in (digests != digests[0]).nonzero()[:1].tolist():
             raise ValueError(

@@ -15,7 +15,7 @@ from .._covariance.typed import ENDLESS, Matern, Product
 from .._util.checks import as_count
 from .kernel_prior import REACH, Family, KernelPrior
 
-_LENGTH = 0.2  # the usual lengthscale, as a share of a side, times the root of the dimension
+_LENGTH = 0.25  # the usual lengthscale, as a share of a side, times the root of the dimension
 _SCALE = 4.0  # the usual outputscale, as a multiple of the values' variance
 _SCALE_SPREAD, _LENGTH_SPREAD, _CORRELATION_SPREAD = 1.5, 1.0, 1.5  # of logarithms and logits
 _SHARED_GAPS = 2**22  # entries; up to so many, a batch shares the points' differences

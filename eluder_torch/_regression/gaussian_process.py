@@ -71,7 +71,7 @@ class GaussianProcess:
     It fits whatever you do not give, under priors that take their scale from the data. While there
     are at most 60 different points, it averages over 16 draws of the hyperparameters. A few wild
     values do not spoil the fit elsewhere, and are still believed near their own points. All
-    results are estimates, and carry no gradient.
+    results are estimates, and carry no gradient. They are float32 only if points and values are.
 
     Args:
         kernel: "auto" is a Matérn 5/2 kernel with a lengthscale for each column. A GPyTorch kernel
@@ -107,7 +107,7 @@ class GaussianProcess:
         self._noise = None if is_auto(noise) else as_number(noise, "noise")
         self._mean, self._rng = as_mean(prior_mean), stream(seed, "draws")
         self._engine: KernelRegression | LinearRegression | None = None
-        self._like = torch.empty(0, 0)
+        self._like, self._is_double = torch.empty(0, 0), False  # whether some value was float64
 
     def _new(self, like: Tensor) -> KernelRegression | LinearRegression:
         if self._kernel is None:
@@ -163,11 +163,12 @@ class GaussianProcess:
         Returns:
             The model itself.
         """
-        engine, like, kept = None, None, []
+        engine, like, kept, is_double = None, None, [], False
         for batch in _as_batches(x, y):
             points, values = _checked(batch[0], batch[1], like)
             if not len(values):
                 continue
+            is_double |= as_tensor(batch[1], "y").dtype == torch.float64
             if engine is None:
                 like = points[:0].clone()
                 engine = self._new(like)
@@ -182,15 +183,15 @@ class GaussianProcess:
             engine.fit()
         else:
             engine.record(*(torch.cat(parts) for parts in zip(*kept, strict=True)))
-        self._engine, self._like = engine, like
+        self._engine, self._like, self._is_double = engine, like, is_double
         return self
 
     @detached
     def add(self, x: TensorLike, y: TensorLike) -> "GaussianProcess":
         """Learn further measurements. After an error nothing has changed.
 
-        The hyperparameters are fitted again whenever the measurements have grown by 15%, and,
-        unless the model is linear, at once after a value that it did not expect.
+        The hyperparameters are fitted again whenever the measurements have grown by 15%, and
+        sooner after a value that the model did not expect.
 
         Args:
             x: The points, shape (n, d).
@@ -206,11 +207,13 @@ class GaussianProcess:
             self._engine.require_resolved(x, "x")
         if len(values):
             self._fitted.record(points, values)
+            self._is_double |= as_tensor(y, "y").dtype == torch.float64
         return self
 
     def _points(self, x: TensorLike) -> tuple[Tensor, torch.dtype]:
         points = as_points(x, "x", batched=False).detach()
-        return as_points_like(points, "x", self._like, "the model"), result_dtype(points)
+        dtype = torch.float64 if self._is_double else result_dtype(points)
+        return as_points_like(points, "x", self._like, "the model"), dtype
 
     @detached
     def predict(self, x: TensorLike) -> tuple[Tensor, Tensor]:
@@ -253,7 +256,8 @@ class GaussianProcess:
         """
         model = None if self._engine is None else self._engine.state_dict()
         generator = self._rng.bit_generator.state
-        return stamped(self._identity(), like=self._like.clone(), model=model, generator=generator)
+        data = {"like": self._like.clone(), "is_double": self._is_double}
+        return stamped(self._identity(), model=model, generator=generator, **data)
 
     @detached
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -265,7 +269,7 @@ class GaussianProcess:
         require_stamp(state, self._identity())
         try:
             like, rng, engine = state["like"].clone(), stream(0, "draws"), None
-            rng.bit_generator.state = state["generator"]
+            rng.bit_generator.state, is_double = state["generator"], bool(state["is_double"])
             if state["model"] is not None:
                 engine = self._new(like)
                 engine.load_state_dict(state["model"])
@@ -274,7 +278,7 @@ class GaussianProcess:
                 f"state does not fit this model ({type(error).__name__}: {error}). Pass the whole "
                 "state_dict of one that was built with the same arguments."
             ) from error
-        self._engine, self._like, self._rng = engine, like, rng
+        self._engine, self._like, self._rng, self._is_double = engine, like, rng, is_double
 
 
 def holding(kernel: Kernel, noise: float, mean: float, data: Data) -> GaussianProcess:

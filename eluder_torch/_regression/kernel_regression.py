@@ -11,19 +11,19 @@ from .._covariance.forms import Covariance
 from .._covariance.recognise import Kernel, as_scalar_covariance
 from .._covariance.resolution import require_resolved
 from .._posterior.factor import Factor
+from .._posterior.kernel_watch import has_changed, snapshot
 from .._posterior.make_factor import make_factor
 from .._util.checks import as_tensor
 from .._util.memory import require_memory
 from .kernel_prior import KernelPrior
 from .likelihood import NOISE_SHARE, Data, Likelihood
 from .observations import Observations, row_keys
-from .outliers import Fit, Patches, are_wild, robust_fit
+from .outliers import Fit, Patches, are_wild, middle_half, robust_fit
 
 GROWTH = 1.15  # of the count between fits
 FEW, MEMBERS = 60, 16  # up to so many points, predictions average over so many hyperparameters
 SCREENED, SCREENING_STEPS, FINAL_STEPS = 300, 40, 200  # starts are compared on so many points
-_SURPRISE = 4  # deviations, beyond which a value calls for a fit at once
-_MOST_PINNED = 2**18  # members times candidates, whose covariances are all kept
+_SURPRISE, _SHOCK, _REST = 4, 20, 1.04  # deviations; the growth that a mere surprise waits for
 _RESOLVED = 1e-9  # of the prior variance: the least noise at which float64 resolves 250 values
 _TOO_MANY = "Pass fewer, or pass features of them with kernel=None."
 
@@ -47,9 +47,10 @@ class KernelRegression:
         *,
         most_fitted: int = SCREENED,
         refit_every: int | None = None,
+        members: int = MEMBERS,
     ) -> None:
         self.prior, self.known_noise, self._mean = prior, noise, mean
-        self._most_fitted, self._refit_every = most_fitted, refit_every
+        self._most_fitted, self._refit_every, self._members = most_fitted, refit_every, members
         self.is_fitted = not prior.is_held or noise is None or mean is None
         self._is_robust = prior.is_automatic or noise is None
         self.observations, self.fitted_at = Observations(pool), 0
@@ -88,14 +89,19 @@ class KernelRegression:
         kernel = None if correlation else self.kernel
         self.observations.assume(kernel, correlation, scale, members[..., -2:-1])
         self._has_outliers = bool(self.observations.gaps.any())
+        self._fitted_to = snapshot(kernel)
 
     def require_resolved(self, value: Any, name: str) -> None:
         """Refuse points whose type is too coarse for the kernel. They have all its columns."""
         if getattr(value, "itemsize", 8) < 8:
             seen, points = self.observations, as_tensor(value, name)
             rows = torch.cat([seen.points, points.to(seen.rows).reshape(-1, seen.pool.shape[1])])
-            usual = self.prior.correlation(self.prior.unfitted(rows, 1.0))
-            require_resolved((usual or [seen.factor().covariance])[0], value, name, [seen.points])
+            require_resolved(self._usual(rows), value, name, [seen.points])
+
+    def _usual(self, points: Tensor) -> Covariance:
+        """The user's kernel, or the automatic one on the scale of these points, unfitted."""
+        usual = self.prior.correlation(self.prior.unfitted(points, 1.0))
+        return usual[0] if usual else self.observations.factor().covariance
 
     def record(self, points: Tensor, values: Tensor) -> None:
         """If this raises an error, nothing has changed."""
@@ -122,12 +128,12 @@ class KernelRegression:
         if not self._is_robust:
             return False
         mean, variance = _mixed(*self.moments(points))
-        return bool(((values - mean).square() > _SURPRISE**2 * (variance + self.noise)).any())
+        return is_surprising(values - mean, variance + self.noise, count, self.fitted_at)
 
     def fit(self) -> None:
         seen = self.observations
         if self._is_robust:
-            seen.tolerance = _middle_half(seen.values)
+            seen.tolerance = middle_half(seen.values)
         seen.compact()
         seen.gaps.zero_()
         self.fitted_at, data = seen.count, self._data(SCREENED)[0]
@@ -139,9 +145,8 @@ class KernelRegression:
         if self._most_fitted > SCREENED < len(seen.values):
             likelihood = self._likelihood(self._data(self._most_fitted)[0])
             mode, _ = likelihood.search(FINAL_STEPS, mode)
-        few = self.prior.is_automatic and len(seen.values) <= FEW
-        members = min(MEMBERS, _MOST_PINNED // (len(seen.pool) + 1)) if few else 1
-        found = likelihood.hyperparameters(likelihood.draws(mode, max(members, 1)))
+        few = self.prior.is_automatic and len(seen.values) <= FEW and seen.count <= 2 * FEW
+        found = likelihood.hyperparameters(likelihood.draws(mode, self._members if few else 1))
         if self.known_noise is None:
             covariance, scale = self._covariance(found)
             prior = (scale * covariance.diagonal(seen.points)).amax(-1)
@@ -203,6 +208,9 @@ class KernelRegression:
     def expecting(self, pending: Tensor | None = None, so_far: Expected | None = None) -> Expected:
         """As if `pending` had been measured too, and had given their means. It uses up `so_far`."""
         seen = self.observations
+        stale = self.is_fitted and self.prior.is_held and has_changed(self.kernel, self._fitted_to)
+        if stale and seen.count:  # the user has trained it since the noise and the mean were fitted
+            self.fit()
         own, values = seen.factor(), seen.values
         factor, y = so_far or (own, values if self._means is None else values - self._means)
         if pending is not None and pending.shape[0]:
@@ -223,8 +231,9 @@ class KernelRegression:
             others = torch.cat([others, pending])
             counts = torch.nn.functional.pad(counts, (0, len(pending)))
         gaps = seen.values[wild] - _mixed(*self.moments(points))[0]
+        usual = self._usual(seen.points)
         return Patches(
-            self._covariance(self.hyperparameters[0])[0],
+            usual,
             points,
             gaps,
             seen.counts[wild],
@@ -240,6 +249,14 @@ class KernelRegression:
             gaps = patches.gaps[which]
             mean, variance = mean + chances * gaps, variance + chances * (1 - chances) * gaps**2
         return mean, variance.sqrt()
+
+    def likeliest(self, x: Tensor) -> Tensor:
+        """The mean, given the likelier answer to whether each point shares a wild value."""
+        mean = _mixed(*self.moments(x))[0]
+        if (patches := self.patches()) is not None:
+            chances, which = patches.at(x)
+            mean += (chances > 0.5) * patches.gaps[which]
+        return mean
 
     def _covariance(self, hyperparameters: Tensor) -> tuple[Covariance, Tensor | float]:
         """Of one member or of all, and the scale that multiplies it."""
@@ -286,14 +303,16 @@ class KernelRegression:
         self.fitted_at = int(state["fitted_at"])
 
 
+def is_surprising(misses: Tensor, variances: Tensor, count: int, fitted_at: int) -> bool:
+    """Whether new values call for an early fit. Heavy tails must not bring one in every round."""
+    limit = _SURPRISE if count >= _REST * fitted_at else _SHOCK
+    return bool((misses.square() > limit**2 * variances).any())
+
+
 def _mixed(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
     if means.ndim == 1:
         return means, variances
     return means.mean(0), variances.mean(0) + (means - means.mean(0)).square().mean(0)
-
-
-def _middle_half(values: Tensor) -> float:
-    return (values.quantile(0.75) - values.quantile(0.25)).item()
 
 
 def _evenly(rows: Tensor, most: int) -> Tensor:

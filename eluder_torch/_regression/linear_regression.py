@@ -1,17 +1,17 @@
 """Regression that is linear in the rows, and keeps only their second moments."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._covariance.extra_kernels import Transformed
 from .._covariance.recognise import Kernel
-from .._covariance.shadow import gpytorch
-from .._covariance.typed import log_scale
 from .._util.memory import require_memory
-from .kernel_regression import FEW, GROWTH, MEMBERS
+from .kernel_regression import FEW, GROWTH, MEMBERS, is_surprising
 from .last_layer import Spectrum, Spreads, triangle
 from .likelihood import NOISE_SHARE
 from .search import draw_around, maximise
@@ -19,9 +19,10 @@ from .weights import Weights
 
 _SPREADS = Spreads(1e-3, 100.0)
 _SHARE, _SHARE_SPREAD = 0.1, 3.0  # the noise's usual share of the signal, and its log's deviation
-_LIMITS = (1e-10, 1e4)
+_LIMITS, _LEAST_KNOWN = (1e-12, 1e6), 1e-10  # of the share; of a known noise, beside the variance
 _INTERCEPT = 100.0  # its prior deviation, in those of the rest of the function
 _MOST_AVERAGED = 2**24  # entries of the members' roots
+_SHOW_SPREAD = 5  # rows that it takes to show a column's own deviation
 _FITTED = ("centre", "units", "shares", "scales")
 
 
@@ -37,6 +38,7 @@ class LinearRegression:
         require_memory(12 * width**2, like.device, what, "Use fewer features.")
         self._noise, self._mean, self._rows = noise, mean, like.new_empty(0, width + 2)
         self.count = self.fitted_at = 0
+        self._wide = _INTERCEPT if mean is None else 0.0
         self.centre, self.units = like.new_zeros(width + 1), like.new_ones(width)
         self.shares = self.scales = like.new_ones(1)
 
@@ -46,10 +48,9 @@ class LinearRegression:
 
     @property
     def kernel(self) -> Kernel:
-        options = {"ard_num_dims": len(self.units), "variance_constraint": log_scale()}
-        kernel = gpytorch.kernels.LinearKernel(**options).to(self.units)
-        kernel.variance = (self.scales[0] * self.units.square())[None]
-        return kernel  # type: ignore[no-any-return]
+        """With the intercept and the centre, which a design needs as much as the slopes."""
+        root = self.scales[0].sqrt()
+        return Transformed(partial(_affine, self.centre[:-1], self.units * root, self._wide * root))
 
     def absorb(self, points: Tensor, values: Tensor) -> None:
         """Take rows without fitting. `fit` must follow."""
@@ -60,8 +61,12 @@ class LinearRegression:
         self.count += len(values)
 
     def record(self, points: Tensor, values: Tensor) -> None:
+        count = self.count + len(values)
+        if not (due := count >= GROWTH * self.fitted_at):
+            mean, deviation = self.predict(points)
+            due = is_surprising(values - mean, deviation**2 + self.noise, count, self.fitted_at)
         self.absorb(points, values)
-        if self.count >= GROWTH * self.fitted_at:
+        if due:
             self.fit()
         else:
             self._weights.add(self._features(points), values[:, None] - self.centre[-1])
@@ -83,7 +88,8 @@ class LinearRegression:
         own = (spreads * math.sqrt(len(spreads))).where(varies[:-1], common)
         self.units = 1 / common.expand(len(own))
         if varies[-1]:
-            fits = [self._fitted(centred, count, units) for units in (self.units, 1 / own)]
+            choices = [self.units, 1 / own][: 1 + (count >= _SHOW_SPREAD)]
+            fits = [self._fitted(centred, count, units) for units in choices]
             _, self.units, self.shares, self.scales = max(fits, key=lambda fit: fit[0])
         else:  # nothing gives the values a scale but their size
             variance = self.centre[-1].item() ** 2 or 1.0
@@ -95,27 +101,29 @@ class LinearRegression:
         self, centred: Tensor, count: int, units: Tensor
     ) -> tuple[float, Tensor, Tensor, Tensor]:
         layer = Spectrum(centred[:, :-1] * units, centred[:, -1:], count)
-        usual, spread = units.new_tensor([[math.log(_SHARE)], [_SHARE_SPREAD]])
+        noise, share, variance = self._noise, _SHARE, centred[:, -1].square().sum().item() / count
+        if noise is not None:  # the share then sets the scale, which must suit the values
+            noise = max(noise, _LEAST_KNOWN * variance)
+            share = noise / variance
+        usual, spread = units.new_tensor([[math.log(share)], [_SHARE_SPREAD]])
         lower, upper = units.new_tensor(_LIMITS)[:, None].log()
-        level = layer.deviance(usual.exp(), _SPREADS, self._noise)[0]
+        level = layer.deviance(usual.exp(), _SPREADS, noise)[0]
 
         def log_density(logs: Tensor) -> Tensor:
-            deviances = layer.deviance(logs.exp().flatten(), _SPREADS, self._noise)[0] - level
+            deviances = layer.deviance(logs.exp().flatten(), _SPREADS, noise)[0] - level
             return (deviances.view_as(logs) + torch.square((logs - usual) / spread))[..., 0] / -2
 
         starts = [usual, usual - 2 * spread]
         logs, value = maximise(log_density, starts, (lower, upper), count, 40)
         if self.count <= FEW and (members := min(MEMBERS, _MOST_AVERAGED // len(units) ** 2)) > 1:
             logs = draw_around(log_density, logs, spread, (lower, upper), members)[:, 0]
-        scales = layer.deviance(logs.exp(), _SPREADS, self._noise)[1]
-        if self._noise is None:  # the scale's posterior mean, which makes Student's variance
+        scales = layer.deviance(logs.exp(), _SPREADS, noise)[1]
+        if noise is None:  # the scale's posterior mean, which makes Student's variance
             scales = scales * count / max(count - 2, 1)
         return value - level.item() / 2, units, logs.exp(), scales
 
-    def _features(self, x: Tensor, ones: Tensor | None = None) -> Tensor:
-        ones = x.new_ones(len(x), 1) if ones is None else ones
-        intercept = ones * (_INTERCEPT if self._mean is None else 0.0)
-        return torch.cat([intercept, (x - ones * self.centre[:-1]) * self.units], 1)
+    def _features(self, x: Tensor, ones: Tensor | float = 1.0) -> Tensor:
+        return _affine(ones * self.centre[:-1], self.units, ones * self._wide, x)
 
     def _condition(self) -> None:
         ones, x, y = self._rows[:, :1], self._rows[:, 1:-1], self._rows[:, -1:]
@@ -154,3 +162,7 @@ class LinearRegression:
         self.count, self.fitted_at = int(state["count"]), int(state["fitted_at"])
         self._weights = Weights(len(self.centre), len(self.shares), self.shares)
         self._weights.load_state_dict(state["weights"])
+
+
+def _affine(centre: Tensor, units: Tensor, constant: Tensor | float, x: Tensor) -> Tensor:
+    return torch.cat([constant * torch.ones_like(x[:, :1]), (x - centre) * units], 1)

@@ -152,6 +152,19 @@ class Observations(History):
             increments = factor.add_from_pool(indices, noise)
         return increments.sum(-1).flatten()[0].item()
 
+    @property
+    def gain(self) -> float:
+        """In the n×n form, rounding decides a gain long before it shows in a prediction."""
+        factor = self.factor()
+        factor.check_precision(self.noise * self._scale, strict=True)
+        return self._gain
+
+    def _check(self, factor: Factor, points: Tensor, noise: Tensor) -> None:
+        if factor.covariance.explicit:  # the d×d form loses its mean together with its gain
+            super()._check(factor, points, noise)
+        elif self._watch:
+            self._watch.include(points)
+
     def _capacity(self) -> int:
         return max(len(self._distinct), len(self.blocks[0][0]) if self.blocks else 0) * 3 // 2 + 32
 

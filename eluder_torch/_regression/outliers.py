@@ -20,7 +20,8 @@ _CHANCE, _TAIL = 0.002, 0.25  # that a value is wild; Pareto's index for the siz
 _ONE_IN = 5  # at most this share of the values is wild
 _JUMP = 3.0  # times the range of the rest: values beyond such a jump are judged together
 _MOST_SINGLY, _PROMISING = 5, 3.0  # each costs a fit, which a gain of fewer nats cannot repay
-_REAL = 0.75  # the chance that a wild value with no repeat is the function's own
+_ODDS = 3.0  # that a lone wild value is the function's own; each close neighbour halves them
+_CLOSE = 0.02  # a squared distance between features, for their variance: about 2% of a side
 
 
 class Fit(NamedTuple):
@@ -36,7 +37,9 @@ def robust_fit(data: Data, fit: Callable[[Data], tuple[Likelihood, Tensor, float
     def judged(gaps: Tensor) -> Fit | None:
         ordinary = data.only(gaps == 0)
         least, sizes = _range(ordinary.values) / 2, gaps[gaps != 0].abs()
-        if len(sizes) and not (sizes.min() > least > 0 and ordinary.variance(None)):
+        # Among values that are mostly tied, such as rare successes, the others are the signal.
+        varied = middle_half(ordinary.values) and ordinary.variance(None)
+        if len(sizes) and not (varied and sizes.min() > least):
             return None
         likelihood, mode, value = fit(ordinary)
         return Fit(likelihood, mode, value + _log_density(sizes, least).sum().item(), gaps)
@@ -62,11 +65,15 @@ def are_wild(gaps: Tensor, variances: Tensor, ordinary: Tensor) -> Tensor:
     """For further values, given their gaps from a fit's predictions and the variances of those."""
     least, sizes = _range(ordinary) / 2, gaps.abs()
     normal = -(gaps.square() / variances + (2 * math.pi * variances).log()) / 2
-    return (sizes > least) & (_log_density(sizes, least) > normal)
+    return (sizes > least) & (_log_density(sizes, least) > normal) & (middle_half(ordinary) > 0)
 
 
 def _log_density(sizes: Tensor, least: float) -> Tensor:
     return (_CHANCE * _TAIL / (2 * sizes) * (least / sizes) ** _TAIL).log()
+
+
+def middle_half(values: Tensor) -> float:
+    return (values.quantile(0.75) - values.quantile(0.25)).item()
 
 
 def _range(values: Tensor) -> float:
@@ -98,10 +105,11 @@ class Patches:
         other_counts: Tensor,
     ) -> None:
         self._covariance, self._points, self.gaps = covariance, points, gaps
-        rounding = 1e-13 * covariance.diagonal(points) + 1e-300
-        self._reach = self._distances(others).amin(1).maximum(rounding)
+        variances, distances = covariance.diagonal(points) + 1e-300, self._distances(others)
+        self._reach = distances.amin(1).maximum(1e-13 * variances)
+        odds = _ODDS * 0.5 ** ((distances / (-_CLOSE * variances[:, None])).exp() @ other_counts)
         total = counts + (points[:, None] == others).all(2).to(counts) @ other_counts
-        self._real = ((counts - 1) / (total - 1)).where(total > 1, _REAL)
+        self._real = ((counts - 1) / (total - 1)).where(total > 1, odds / (1 + odds))
 
     def _distances(self, x: Tensor) -> Tensor:
         """Squared, between the kernel's features: shape (wild, m)."""

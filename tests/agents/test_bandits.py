@@ -169,12 +169,20 @@ def test_thompson_draws_follow_a_trained_kernel():
     assert torch.equal(agent.ask(20), twin.ask(20))
 
 
-@pytest.mark.parametrize("kernel", [None, et.kernels.RBF(0.3)])
-def test_noise_below_rounding_is_refused_and_nothing_changes(kernel):
-    agent = ucb([[1.0, 2, 3]], kernel=kernel, noise=1e-30)
+def test_noise_below_rounding_keeps_the_value_and_refuses_the_gain():
+    agent = ucb([[1.0, 2, 3]], noise=1e-30)
+    agent.tell([[1.0, 2, 3]], [1.0])
+    assert agent.predict(agent.ask())[0].item() == approx(1)
+    assert math.isnan(agent.metrics()["information_gain"])
     with pytest.raises(ValueError, match="noise=1e-30 is too small"):
-        agent.tell([[1.0, 2, 3]], [1.0])
-    assert (len(agent), agent.gain, agent.predict()[0].item()) == (0, 0, 0)
+        _ = agent.gain
+
+
+def test_a_campaign_on_exact_values_outlasts_its_noise():
+    agent = GPUCB(et.Box([20], [80]), noise=1e-6, minimize=True)
+    for _ in range(16):
+        agent.tell(x := agent.ask(), 1000 + (x[:, 0] - 40) ** 2)
+    assert agent.best().item() == approx(40, abs=0.01)
 
 
 @pytest.mark.parametrize("unit", [1, 1e4])

@@ -233,6 +233,7 @@ def test_a_slip_counts_only_near_its_point_and_only_until_a_repeat_refutes_it(sl
     far = grid[torch.cdist(grid, point)[:, 0] > 1.5 * torch.cdist(x, point).min()]
     assert len(far) > 20
     assert (agent.predict(far)[0] - bowl(far)).abs().max() < 0.05
+    assert agent.best().tolist() != approx([at, at])
     agent.tell(point, bowl(point))
     assert (agent.predict(grid)[0] - bowl(grid)).abs().max() < 0.05
     assert bowl(agent.best()[None]) == bowl(torch.cat([x, point])).max()

@@ -77,6 +77,7 @@ def test_a_bandit_on_dependent_features():
     agent = et.agents.GPUCB(x, kernel=et.kernels.Linear(), noise=1e-34, beta=1)
     with pytest.raises(ValueError, match="too small for float64"):
         agent.tell(x, [0.0] * 4)
+    assert (len(agent), agent.gain) == (0, 0)
 
 
 @pytest.mark.parametrize(("scale", "error"), [(1e6, 1e-6), (1e10, 1e-4)])

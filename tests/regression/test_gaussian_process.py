@@ -141,8 +141,8 @@ def test_adding_one_at_a_time_agrees_with_one_fit(kernel):
 
 @pytest.mark.parametrize("kernel", ["auto", None])
 def test_its_kernel_and_noise_go_into_a_design(kernel):
-    (x, y), pool = noisy(120), rand(30, 2)
-    model = et.GaussianProcess(kernel, prior_mean=30).fit(x, y)
+    (x, y), pool = noisy(120), 100 + 2 * rand(30, 2)
+    model = et.GaussianProcess(kernel).fit(x := x + 100, y)
     design = et.greedy_design(pool, 1, kernel=model.kernel, noise=model.noise, given=x)
     largest = model.predict(pool)[1].max().item()
     assert design.gain == approx(math.log1p(largest**2 / model.noise))
@@ -233,9 +233,10 @@ def test_any_array_will_do_and_global_state_is_left_alone():
     x, y = noisy(10)
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"):
-        model = et.GaussianProcess().fit(x.numpy(), y.tolist())
+        model = et.GaussianProcess().fit(x.tolist(), y.float().numpy())
     mean, deviation = model.predict(x.float().requires_grad_())
     assert (mean.dtype, deviation.requires_grad) == (torch.float32, False)
+    assert model.add(x[:1], y[:1]).predict(x.float())[0].dtype == torch.float64
     assert model.sample(x[:0], 2).shape == (2, 0)
     assert torch.equal(state, torch.get_rng_state())
 
@@ -292,3 +293,31 @@ def test_many_exact_values_need_no_more_digits_than_there_are():
     x = rand(1500, 1)
     mean, deviation = et.GaussianProcess().fit(x, x[:, 0] ** 2).predict([0.5])
     assert abs(mean - 0.25) < 3 * deviation < 1e-3
+
+
+@pytest.mark.parametrize("kernel", ["auto", None])
+def test_a_known_noise_may_be_tiny_beside_the_values(kernel):
+    x = torch.randn(212, 20 if kernel is None else 1).double()
+    y = 1e4 * x @ torch.randn(x.shape[1]).double()
+    mean, deviation = et.GaussianProcess(kernel, 1e-6).fit(x[:12], y[:12]).predict(x[12:])
+    assert ((mean - y[12:]).abs() < 2 * deviation).double().mean() > 0.8
+
+
+@pytest.mark.parametrize("count", [40, 400])
+def test_the_few_values_that_are_not_zero_are_no_outliers(count):
+    x, y = rand(count, 2), (rand(count) < 0.1) * 80 * rand(count)
+    assert len(et.GaussianProcess().fit(x, y).outliers) == 0
+
+
+def test_a_last_layer_is_fitted_again_after_a_shock():
+    model = et.GaussianProcess(None).fit(rand(200, 3), torch.zeros(200))
+    y = 1000 * torch.randn(20).double()
+    assert model.add(rand(20, 3), y).noise == approx(y.square().sum().item() / 220, rel=0.2)
+
+
+def test_training_a_given_kernel_brings_a_new_fit_of_the_noise():
+    kernel, y = et.kernels.RBF(0.2), (6 * LINE).sin()
+    model = et.GaussianProcess(kernel).fit(LINE, y)
+    kernel.base_kernel.lengthscale = f64(2.0)
+    fresh = et.GaussianProcess(et.kernels.RBF(2.0)).fit(LINE, y)
+    torch.testing.assert_close(model.predict(LINE), fresh.predict(LINE))

@@ -41,6 +41,7 @@ _STORED = {"model": "_model", "generator": "_rng.bit_generator.state", "width": 
 class AskAndTell(StoredAgent):
     _NAME: str  # part of the stored format
     _MOST_STEPS = MOST_LISTED  # the largest stepped box that is listed as arms
+    _MOST_AVERAGED = 2**17  # arms times draws of the hyperparameters
 
     @detached
     def __init__(
@@ -65,7 +66,8 @@ class AskAndTell(StoredAgent):
         self._context_dim = dim = as_count(context_dim, "context_dim")
         self._rng, self._width = stream(seed, "agent"), math.nan
         self._pinned = own.arms is not None and dim == 0
-        self._model = make_model(own, dim, kernel, noise, prior_mean, categorical, refit_every)
+        settings = kernel, noise, prior_mean, categorical, refit_every
+        self._model = make_model(own, dim, *settings, self._MOST_AVERAGED)
         if self._pinned:
             self._model.require_resolved(domain, "domain")
         automatic = self._model.prior.is_automatic
@@ -236,7 +238,7 @@ class AskAndTell(StoredAgent):
         if len(self) == 0:
             raise ValueError("Nothing has been told yet, so no point is best. Call tell first.")
         rows = self._rows(self._model.observations.points[:, : self._domain.dim], "x", context)
-        merits = self._sign * self._model.predict(rows)[0]
+        merits = self._sign * self._model.likeliest(rows)
         for point in rows[merits.argsort(descending=True, stable=True), : self._domain.dim]:
             if len(inside := self._domain.match(point, self._trials.offered)):
                 return inside[0].to(self._domain.dtype, copy=True)
@@ -299,7 +301,11 @@ class AskAndTell(StoredAgent):
         warn_of_misfits(self._model, self._domain, rows.shape[0])
 
     def metrics(self) -> dict[str, float]:
-        return {"information_gain": self.gain, "width": self._width}
+        try:
+            gain = self.gain
+        except ValueError:  # rounding would decide it, which must not end the run
+            gain = math.nan
+        return {"information_gain": gain, "width": self._width}
 
     @property
     def label(self) -> str:

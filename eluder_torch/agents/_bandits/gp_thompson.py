@@ -42,6 +42,7 @@ class GPThompson(Bandit):
             otherwise 0.
         refit_every: Fit a copy of the kernel, and the mean, after each this many values. By
             default a given kernel is kept, and "auto" is fitted whenever the values grow by 15%.
+            An unexpected value brings the fit of an "auto" kernel or noise forward.
         seed: Seeds the agent's own generator.
 
     Examples:
@@ -53,6 +54,7 @@ class GPThompson(Bandit):
 
     _NAME = "GP Thompson sampling"
     _MOST_STEPS = 2048  # a joint draw is cubic in the arms
+    _MOST_AVERAGED = 2**11  # and each member of an average needs its own
 
     def __init__(
         self,

@@ -49,6 +49,7 @@ class GPUCB(Bandit):
             otherwise 0.
         refit_every: Fit a copy of the kernel, and the mean, after each this many values. By
             default a given kernel is kept, and "auto" is fitted whenever the values grow by 15%.
+            An unexpected value brings the fit of an "auto" kernel or noise forward.
         seed: Seeds the agent's own generator.
 
     Examples:

@@ -9,6 +9,7 @@ import torch
 from ..._campaign.domain import Domain
 from ..._regression.kernel_prior import raw_parameters
 from ..._regression.kernel_regression import KernelRegression
+from ..._regression.likelihood import NOISE_SHARE
 
 
 def from_version_1(
@@ -18,7 +19,7 @@ def from_version_1(
     evidence, like = state["evidence"], domain.empty
     rows = torch.nn.functional.pad(evidence["rows"].to(like), (0, 2))
     rows[:, -2] = state.get("scatter", 0.0)
-    raw = model.prior.unfitted(rows[:0, :-4], 1.0)
+    raw = model.prior.unfitted(rows[:0, :-4], (model.known_noise or NOISE_SHARE) / NOISE_SHARE)
     if state["fitted_kernel"] is not None:
         kernel: Any = copy.deepcopy(model.prior.kernel(raw))
         kernel.to(like).load_state_dict(state["fitted_kernel"])

@@ -12,7 +12,7 @@ from ..._covariance.recognise import as_scalar_covariance, require_kernel
 from ..._regression.auto_kernel import AutoKernel, as_columns
 from ..._regression.gaussian_process import as_mean, is_auto, require_no_categories
 from ..._regression.kernel_prior import FreeKernel, HeldKernel, KernelPrior
-from ..._regression.kernel_regression import KernelRegression
+from ..._regression.kernel_regression import MEMBERS, KernelRegression
 from ..._util.checks import as_count, as_number
 from ..._util.errors import warn
 
@@ -30,6 +30,7 @@ def make_model(
     prior_mean: float | None,
     categorical: Sequence[int],
     refit_every: int | None,
+    most_averaged: int,
 ) -> KernelRegression:
     """Whatever is "auto" gets fitted. Without contexts it is pinned to finite arms."""
     every = None if refit_every is None else as_count(refit_every, "refit_every", least=1)
@@ -48,7 +49,9 @@ def make_model(
         mean = mean or 0.0
     unpinned = domain.empty.new_empty(0, domain.dim + context_dim)
     pool = unpinned if domain.arms is None or context_dim else domain.arms
-    return KernelRegression(prior, known, mean, pool, refit_every=every)
+    members = MEMBERS if domain.arms is None else most_averaged // len(domain.arms)
+    members = min(max(members, 1), MEMBERS)
+    return KernelRegression(prior, known, mean, pool, refit_every=every, members=members)
 
 
 def _automatic(domain: Domain, context_dim: int, categorical: list[int]) -> AutoKernel:

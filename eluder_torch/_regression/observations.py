@@ -75,8 +75,6 @@ class Observations(History):
     than `tolerance` apart stay in rows of their own, so that one can be wild without the others.
     """
 
-    strict = True
-
     def __init__(self, pool: Tensor) -> None:
         super().__init__(None, pool)
         keys, self.tolerance = row_keys(pool), math.inf
@@ -156,7 +154,7 @@ class Observations(History):
     def gain(self) -> float:
         """In the n×n form, rounding decides a gain long before it shows in a prediction."""
         factor = self.factor()
-        factor.check_precision(self.noise * self._scale, strict=True)
+        factor.check_precision(self.noise * self._scale)
         return self._gain
 
     def _check(self, factor: Factor, points: Tensor, noise: Tensor) -> None:

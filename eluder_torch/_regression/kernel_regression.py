@@ -156,9 +156,9 @@ class KernelRegression:
             seen.tolerance = max(seen.tolerance, _SURPRISE * math.sqrt(self.noise))
 
     def _data(self, most: int) -> tuple[Data, Tensor]:
-        """An even choice among the ordinary rows, and which those are."""
+        """Some of the ordinary rows, and which those are."""
         seen = self.observations
-        rows = _evenly((seen.gaps == 0).nonzero()[:, 0], most)
+        rows = _some((seen.gaps == 0).nonzero()[:, 0], seen.values, most)
         scatter, counts = seen.scatter[rows].sum().item(), seen.counts[rows]
         repeats = (scatter, counts.sum().item() - len(rows)) if self.known_noise is None else ()
         return Data(seen.points[rows], seen.values[rows], counts, *repeats), rows
@@ -232,14 +232,7 @@ class KernelRegression:
             counts = torch.nn.functional.pad(counts, (0, len(pending)))
         gaps = seen.values[wild] - _mixed(*self.moments(points))[0]
         usual = self._usual(seen.points)
-        return Patches(
-            usual,
-            points,
-            gaps,
-            seen.counts[wild],
-            others,
-            counts,
-        )
+        return Patches(usual, points, gaps, seen.counts[wild], others, counts)
 
     def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the deviation of the whole mixture."""
@@ -315,8 +308,14 @@ def _mixed(means: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
     return means.mean(0), variances.mean(0) + (means - means.mean(0)).square().mean(0)
 
 
-def _evenly(rows: Tensor, most: int) -> Tensor:
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int).tolist()]
+def _some(rows: Tensor, values: Tensor, most: int) -> Tensor:
+    """A fixed random choice, since an even one could fall in step with a grid or a category."""
+    if len(rows) <= most:
+        return rows
+    chosen = rows[np.sort(np.random.default_rng(0).permutation(len(rows))[:most]).tolist()]
+    if values[chosen].min() == values[chosen].max():  # it must not miss all that varies
+        chosen[0] = rows[(values[rows] - values[chosen[0]]).abs().argmax()]
+    return chosen.unique()  # type: ignore[no-any-return]
 
 
 def _times_normal(root: Tensor, count: int, rng: np.random.Generator) -> Tensor:

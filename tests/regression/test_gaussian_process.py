@@ -321,3 +321,11 @@ def test_training_a_given_kernel_brings_a_new_fit_of_the_noise():
     kernel.base_kernel.lengthscale = f64(2.0)
     fresh = et.GaussianProcess(et.kernels.RBF(2.0)).fit(LINE, y)
     torch.testing.assert_close(model.predict(LINE), fresh.predict(LINE))
+
+
+def test_a_long_table_that_alternates_between_categories_is_fitted_to_both():
+    agent, x = et.agents.GPUCB(et.Box([0, 0], [1, 1]), categorical=[1]), rand(599, 2)
+    x[:, 1] = torch.arange(599) % 2
+    agent.tell(x, x[:, 0] + x[:, 1] * (9 * x[:, 0]).sin() + 0.01 * torch.randn(599))
+    at = torch.stack([LINE, torch.ones_like(LINE)], 1)
+    assert agent.predict(at)[0] == approx(LINE + (9 * LINE).sin(), abs=0.03)

@@ -5,7 +5,7 @@ READY := .venv/.ready
 # Two processes of one thread each beat one process of two threads on these small problems.
 PYTEST := -m pytest -q -n 2 --dist worksteal
 
-.PHONY: setup test test-pretend-cuda test-oldest lint docs check-install demo bench experiments figures
+.PHONY: setup test test-quick test-pretend-cuda test-oldest lint docs check-install demo bench experiments figures
 
 setup: $(READY)
 
@@ -16,6 +16,9 @@ $(READY): pyproject.toml constraints.txt
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+test-quick: setup
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) --quick
 
 # The CUDA tests on a stand-in for a GPU, which catches tensors on the wrong device.
 test-pretend-cuda: setup

@@ -19,3 +19,15 @@ torch.manual_seed(0)  # for the data that is drawn while tests are collected
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="one case of each test that is not slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        firsts = {}
+        for item in items:
+            firsts.setdefault(item.nodeid.partition("[")[0], item)
+        items[:] = [item for item in firsts.values() if not item.get_closest_marker("slow")]

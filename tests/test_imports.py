@@ -31,6 +31,7 @@ def imports_of(root):
     return graph
 
 
+@pytest.mark.slow
 def test_no_files_import_in_a_circle():
     graph = imports_of(Path(eluder_torch.__file__).parent)
     assert "eluder_torch._domain.region" in graph["eluder_torch._domain.box"]

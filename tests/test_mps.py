@@ -85,6 +85,7 @@ def test_functions_answer_on_the_device(dtype):
         assert_close(found.cpu(), expected.to(found.dtype))
 
 
+@pytest.mark.slow
 def test_searches_posteriors_and_bandits_answer_on_the_cpu():
     def work(put):
         x, y = put(torch.rand(12, 2)), put(torch.rand(12))

@@ -75,6 +75,7 @@ def test_gp_ucb_takes_botorchs_actions():
         x = torch.cat([x, point])
 
 
+@pytest.mark.slow
 def test_repeats_do_not_grow_the_state():
     arms = rand(5, 1)
     agent, picks = ucb(arms), torch.randint(5, (1000,))
@@ -178,6 +179,7 @@ def test_noise_below_rounding_keeps_the_value_and_refuses_the_gain():
         _ = agent.gain
 
 
+@pytest.mark.slow
 def test_a_campaign_on_exact_values_outlasts_its_noise():
     agent = GPUCB(et.Box([20], [80]), noise=1e-6, minimize=True)
     for _ in range(16):
@@ -199,6 +201,7 @@ def test_refitting_finds_the_scale_and_leaves_the_users_kernel(unit):
     assert torch.equal(again.predict()[0], agent.predict()[0])
 
 
+@pytest.mark.slow
 def test_the_igp_band_holds_as_often_as_promised():
     missed = 0
     for seed in range(10):
@@ -219,6 +222,7 @@ def test_regret_is_under_the_gp_ucb_bound_and_stops_growing():
     assert result.regret[100:].sum() < result.regret[:100].sum() / 4
 
 
+@pytest.mark.slow
 def test_digits_are_learned_from_contexts():
     env = et.envs.DigitsBandit()
     kernel = et.kernels.Categorical(0.01, active_dims=[0]) * et.kernels.RBF(2.5)

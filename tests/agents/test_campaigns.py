@@ -35,6 +35,7 @@ def noise(count, deviation):
     return deviation * torch.randn(count, generator=torch.Generator().manual_seed(1)).double()
 
 
+@pytest.mark.slow
 @both_kinds
 def test_units_and_sign_change_nothing(kind):
     sides, corner = torch.tensor([[9e-4, 9.9e4], [1e-4, 1e3]], dtype=torch.float64)
@@ -99,6 +100,7 @@ BOXES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [*((GPUCB, n) for n in BOXES), (GPThompson, "mixture")])
 def test_every_kind_of_factor(kind, name):
     box, peak = BOXES[name]
@@ -115,6 +117,7 @@ def test_a_log_column_is_searched_in_decades():
     assert agent.best().log10().item() == approx(-6, abs=0.3)
 
 
+@pytest.mark.slow
 def test_the_codes_of_categories_do_not_matter():
     x, codes = rand(20, 1), torch.arange(20)[:, None] % 4
     y, found = bowl(x) + torch.tensor([0, 0.5, -0.2, 0.4])[codes[:, 0]], []
@@ -177,6 +180,7 @@ def test_neighbouring_steps_are_no_repeats():
     assert agent.ask(2).flatten().tolist() == [999, 998]
 
 
+@pytest.mark.slow
 @both_kinds
 def test_a_campaign_that_keeps_no_state(kind):
     x, failed, running = torch.tensor([[1.2, 0.3]]).double(), [[0.5, 0.5]], [[0.8, 0.1]]
@@ -202,6 +206,7 @@ def test_while_the_values_are_constant_the_box_is_filled(kind, value):
     assert 0 < deviation.item() < math.inf
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [{}, {"kernel": et.kernels.RBF(0.5)}])
 def test_replicates_tell_the_noise(given):
     x = LINE[::10].repeat(40, 1)
@@ -265,6 +270,7 @@ def test_it_looks_again_at_a_narrow_peak(make):
     assert agent.ask().item() == approx(x[15].item(), abs=1 / 48)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [GPUCB, Campaign])
 def test_a_peak_that_is_seen_once_gets_climbed(kind):
     def needle(x):
@@ -396,6 +402,7 @@ def test_settings_that_plainly_do_not_fit_get_one_warning(box, given, scale, mes
 MIXED = et.Box([1e-2, 0, 0], [1, 1, 2], log=[0], levels={2: [0, 1, 2]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "domain", "given"),
     [(GPUCB, MIXED, {}), (GPThompson, LINE, {}), (GPUCB, LINE, {"kernel": et.kernels.RBF(0.4)})],
@@ -449,6 +456,7 @@ def test_stored_bandits_load_whole(file, name):
     assert len(agent.ask()) == 1
 
 
+@pytest.mark.slow
 @both_kinds
 def test_regret_falls_in_an_environment(kind):
     env = et.envs.GPBandit(40, dim=1)

@@ -252,6 +252,7 @@ def test_the_value_sees_beyond_the_lookahead_but_not_beyond_the_time_limit(ancho
     assert policy(step, np.zeros((1, 1))).tolist() == [action]
 
 
+@pytest.mark.slow
 def test_it_learns_to_control_a_system():
     env = et.envs.BoundedLQR(1, horizon=15)
     agent = PSRL.neural(env, gradient_steps=60, lookahead=6, samples=40, anchors=100)
@@ -269,6 +270,7 @@ class Aim(Spaces):
         return action.astype(float), -abs(action.item() - 0.5), True, False, {}
 
 
+@pytest.mark.slow
 def test_it_does_not_settle_on_a_line_through_its_first_two_steps():
     env = Aim(actions=Box(-1, 1, (1,)))
     agent = PSRL.neural(env, gradient_steps=40, lookahead=2, anchors=0)
@@ -295,6 +297,7 @@ def generators():
     return [torch.get_rng_state(), list(np.random.get_state()), random.getstate()]  # noqa: NPY002
 
 
+@pytest.mark.slow
 def test_it_resumes_in_mid_episode_and_leaves_the_global_generators():
     before = generators()
     agent, env, observation = started()
@@ -349,6 +352,7 @@ def test_torchs_modes_change_nothing(mode):
     assert_same(agent.state_dict(), started()[0].state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_lightning_repeats_the_run_through_a_checkpoint(precision, tmp_path):
     def fitted(steps, **resume):

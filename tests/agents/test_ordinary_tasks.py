@@ -21,6 +21,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 CLIFF = max(name for name in gym.registry if name.startswith("CliffWalking-"))
 
 
+@pytest.mark.slow
 def test_psrl_finds_the_edge_of_a_cliff_that_has_no_time_limit():
     env = gym.make(CLIFF)
     result = et.run(PSRL.tabular(env), env, episodes=140)
@@ -55,6 +56,7 @@ def opens_the_door(agent, env, seed, factor=1):
     return any(returns.mean() > 8 * factor for returns in blocks)
 
 
+@pytest.mark.slow
 def test_psrl_keeps_trying_a_door_that_seldom_opens():
     env = sticky_door()
     assert sum(opens_the_door(PSRL.tabular(env, seed), env, seed) for seed in range(15)) >= 14
@@ -99,6 +101,7 @@ def test_rounding_is_told_from_noise(rewards, constant):
     assert (np.mean(stays) > 0.8) == constant  # a pair whose pay varies is random in every way
 
 
+@pytest.mark.slow
 def test_passing_the_displayed_defaults_changes_nothing():
     env = et.envs.TabularMDP(np.ones((1, 3, 1)), [[-5.0, -2.0, -7.0]], horizon=20)
     for make in (PSRL.tabular, UCRLEluder.tabular, KOVI, FLSVI):

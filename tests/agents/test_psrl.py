@@ -84,6 +84,7 @@ def test_a_wrapper_hides_the_state_bound():
     assert et.run(PSRL.lqr(env), env, episodes=2).metrics["information_gain"][-1] > 10
 
 
+@pytest.mark.slow
 def test_generalised_linear_draws_are_laplaces():
     x, y, steps = linear_data(60, np.tanh)
     model = agents.GeneralizedLinearModel(envs.GeneralizedLinearSystem(1))
@@ -192,6 +193,7 @@ def test_a_users_parts_are_told_what_they_lack():
         PSRL(Unsaved(env), Discounted(env, 1.0)).state_dict()
 
 
+@pytest.mark.slow
 def test_psrl_learns_riverswim_and_deep_sea():
     found = et.compare({"psrl": PSRL.tabular}, envs.RiverSwim(), episodes=300, seeds=5)
     assert found.curve("psrl")[0][-1] < 80
@@ -212,6 +214,7 @@ def test_psrl_learns_to_control(make, env, episodes):
     assert result.regret[-4:].mean() < result.regret[:2].mean() / 4
 
 
+@pytest.mark.slow
 def test_psrl_swings_the_pendulum_up():
     env = gym.make("Pendulum-v1")
     agent = PSRL.gp(env, feature_count=128, samples=50, rounds=1)

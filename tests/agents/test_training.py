@@ -75,6 +75,7 @@ def test_resuming_from_a_checkpoint_repeats_the_run(make, record, tmp_path):
     assert len(record(whole)) == 12
 
 
+@pytest.mark.slow
 def test_a_design_reaches_the_known_optimum_and_leaves_the_kernel():
     kernel = et.kernels.RBF(1.0)
     module = designer(kernel)
@@ -88,6 +89,7 @@ def test_a_trainer_that_would_never_stop_is_refused():
         trainer(-1, max_epochs=3).fit(swimmer())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fit-v1-agent", "fit-v1-design"])
 def test_version_1_runs_still_resume(name, tmp_path):
     for file in (FIXTURES / name).iterdir():
@@ -101,6 +103,7 @@ def test_version_1_runs_still_resume(name, tmp_path):
     assert len(after[key]) == len(before[key]) + 2
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_the_same_actions(tmp_path):
     line = ["fit", "--config", "psrl_riverswim", "--seed", "3", "--out", str(tmp_path)]
     endless = [

@@ -23,6 +23,7 @@ def save(name, header, *columns):
     Path(name).write_text("\n".join([header, *rows]))
 
 
+@pytest.mark.slow
 def test_measure(eluder):
     np.save("x.npy", x := rand(7, 1).numpy())
     found = eluder.json(
@@ -45,6 +46,7 @@ def test_the_summary_says_when_the_pool_caps_the_answer(eluder):
     assert "the number of usable rows caps it" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [1, 3, 7])
 def test_design(eluder, dims):
     np.savetxt("x.csv", x := rand(9, dims).numpy(), delimiter=",")
@@ -61,6 +63,7 @@ def test_design(eluder, dims):
     assert eluder.json("design x.csv --size 3 --kernel o/kernel.yaml")["gain"] == approx(best)
 
 
+@pytest.mark.slow
 def test_refining_on_the_elevation_grid(eluder):
     found = eluder.json(f"design elevation --size 5 {RBF} --noise 0.01 --greedy --refine --out o")
     points = et.datasets.elevation().points
@@ -71,6 +74,7 @@ def test_refining_on_the_elevation_grid(eluder):
     assert found["gain"] <= refined["gain"] <= refined["upper_bound"]
 
 
+@pytest.mark.slow
 def test_the_heuristic_is_printed(eluder):
     text = " ".join(eluder.text("design digits --size 2 --greedy").split())
     assert "1,797 rows" in text
@@ -124,6 +128,7 @@ constraints: [a + b = 1, 0.1 <= a <= 2*b, a*b >= 0.16]
 """
 
 
+@pytest.mark.slow
 def test_factors_and_a_second_batch(eluder):
     Path("f.yaml").write_text(FACTORS)
     first = eluder.json("design f.yaml --size 2 --lengthscale 5 --out first")
@@ -170,6 +175,7 @@ def test_bad_flags(eluder, flags, message):
     assert message in eluder.error(f"design s.csv {'--size 1' * ('--size' not in flags)} {flags}")
 
 
+@pytest.mark.slow
 def test_tiny_noise_is_called_an_estimate_or_refused(eluder):
     np.save("x.npy", np.zeros((9, 1)))
     assert "too small for float64" in eluder.error(f"design x.npy --size 4 {RBF} --noise 1e-20")
@@ -179,6 +185,7 @@ def test_tiny_noise_is_called_an_estimate_or_refused(eluder):
     assert "warning: noise" in err
 
 
+@pytest.mark.slow
 def test_nothing_is_overwritten_or_half_written(eluder, monkeypatch):
     np.save("x.npy", rand(9, 2).numpy())
     line = "design x.npy --greedy --out o --size"
@@ -213,6 +220,7 @@ def test_imports_are_lazy(code, absent):
     subprocess.run([sys.executable, "-W", "error", "-c", script], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["design digits --size 5 --greedy", "measure digits --epsilon 1"]
 )
@@ -220,6 +228,7 @@ def test_a_memory_limit_reaches_the_search(eluder, command):
     assert "--memory-limit" in eluder.error(f"{command} --lengthscale 30 --memory-limit 1e3")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
 def test_an_oversized_request_under_ulimit_gets_one_line(tmp_path):
     np.save(tmp_path / "x.npy", rand(200_000, 3).numpy())

@@ -80,6 +80,7 @@ def test_the_prior_does_not_raise_a_d_efficiency(eluder, noise):
     assert found.get("d_efficiency", share) == approx(share)
 
 
+@pytest.mark.slow
 def test_every_run_of_many_factors_is_drawn(eluder, monkeypatch):
     drawn, imshow = [], Axes.imshow
     monkeypatch.setattr(Axes, "imshow", lambda *a, **k: drawn.append(a[1]) or imshow(*a, **k))
@@ -89,6 +90,7 @@ def test_every_run_of_many_factors_is_drawn(eluder, monkeypatch):
     assert drawn[0] == approx(np.array(found["points"]) / 10 ** np.arange(6))
 
 
+@pytest.mark.slow
 def test_the_i_optimal_quadratic_design_in_the_users_units(eluder):
     Path("f.yaml").write_text("factors: {heat: {min: 100, max: 300}}")
     found = eluder.json("design f.yaml --size 8 --model quadratic --criterion variance")
@@ -98,6 +100,7 @@ def test_the_i_optimal_quadratic_design_in_the_users_units(eluder):
     assert "an even sample of 1,000 points" in found["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_mixtures_targets_are_spread_evenly(eluder):
     shares = "".join(f"  {name}: {{min: 0, max: 1}}\n" for name in "abcde")
     Path("f.yaml").write_text(f"factors:\n{shares}constraints: [a + b + c + d + e = 1]")
@@ -107,6 +110,7 @@ def test_a_mixtures_targets_are_spread_evenly(eluder):
     assert (targets**2).mean(0) == approx(1 / 15, rel=0.1)  # of Beta(1, 4)
 
 
+@pytest.mark.slow
 def test_scheffes_model_on_a_lattice(eluder):
     grid = [p for p in itertools.product(range(0, 101, 25), repeat=3) if sum(p) == 100]
     save("abc", grid)
@@ -142,6 +146,7 @@ def test_places_across_the_date_line(eluder):
     assert "--kernel geographic" in eluder.json("design t.csv --size 1 --lengthscale 1")["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_log_factor_is_seen_in_decades_and_keeps_its_bound(eluder):
     Path("f.yaml").write_text("factors: {dose: {min: 1e-6, max: 1e6, log: true}}")
     found = eluder.json("design f.yaml --size 5 --kernel rbf --lengthscale 2 --noise 0.01 --out o")

@@ -25,6 +25,7 @@ def inequality(names, rule):
     return [*matrix[0].tolist(), right.item()]
 
 
+@pytest.mark.slow
 def test_names_work_as_typed(eluder):
     write(["Zn (g/L)", "fly ash", "lambda", "µ"], "Zn (g/L) + fly ash + lambda + µ = 1")
     found = eluder.json("design f.yaml --size 4 --kernel linear --noise 0.01")
@@ -101,6 +102,7 @@ def test_formulas_mean_what_they_do_in_python():
         assert sorted(found) == approx(sorted([second - first, third - second]))
 
 
+@pytest.mark.slow
 def test_steps_log_and_at_most(eluder):
     kind, names = "{min: 0, max: 1, step: 0.1}", ["fly ash", "slag", "lime"]
     more = (

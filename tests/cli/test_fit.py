@@ -19,6 +19,7 @@ def test_every_config_runs(eluder, name):
     assert found["metrics"]["information_gain"][1] > 0
 
 
+@pytest.mark.slow
 def test_a_design_is_reported_with_its_bound(eluder):
     found = eluder.json("fit --config design --steps 40 --design.size 4 --out d")
     kernel = et.kernels.Matern(0.5)
@@ -29,6 +30,7 @@ def test_a_design_is_reported_with_its_bound(eluder):
     assert Path("d/run.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_a_bandit_with_no_settings_resumes(eluder):
     settings = "--env.arms 20 --agent.kernel auto --agent.noise auto --agent.beta auto"
     eluder.text(f"fit --config gp_ucb --steps 7 {settings} --out a")
@@ -37,6 +39,7 @@ def test_a_bandit_with_no_settings_resumes(eluder):
     assert eluder.json("fit --resume --steps 10 --out a")["returns"] == expected.returns.tolist()
 
 
+@pytest.mark.slow
 def test_overrides_reach_the_agent_and_the_saved_config_repeats_the_run(eluder):
     text = eluder.text(
         "fit --config gp_ucb --seed 5 --steps 6 --env.arms 20 --agent.kernel.lengthscale 3e-1 "
@@ -75,6 +78,7 @@ def interrupted(eluder, monkeypatch, line, step):
     return said
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_not_resumed_without_its_checkpoint(eluder):
     eluder.text(f"{SWIM} --steps 5")
     Path("a/last.ckpt").unlink()
@@ -83,11 +87,13 @@ def test_a_finished_run_is_not_resumed_without_its_checkpoint(eluder):
     assert contents("a") == before
 
 
+@pytest.mark.slow
 def test_a_run_that_stopped_before_its_first_checkpoint_starts_again(eluder, monkeypatch):
     interrupted(eluder, monkeypatch, f"{SWIM} --steps 3 --save-every 1e9", 2)
     assert len(eluder.json("fit --resume --out a")["returns"]) == 3
 
 
+@pytest.mark.slow
 def test_an_earlier_run_stays_whole_until_its_replacement_is(eluder, monkeypatch):
     eluder.text(f"{SWIM} --steps 5")
     before, again = contents("a"), f"{SWIM} --steps 4 --seed 1 --overwrite --save-every"
@@ -106,6 +112,7 @@ def test_an_earlier_run_stays_whole_until_its_replacement_is(eluder, monkeypatch
     assert eluder.json("fit --resume --steps 6 --out a")["returns"] == whole
 
 
+@pytest.mark.slow
 def test_an_interrupted_resume_keeps_the_results_so_far(eluder, monkeypatch):
     eluder.text(f"{SWIM} --steps 3")
     before = contents("a")
@@ -114,6 +121,7 @@ def test_an_interrupted_resume_keeps_the_results_so_far(eluder, monkeypatch):
     assert "Pass one" in eluder.error("fit --resume --overwrite --out a")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["{}", "[{}]"])
 def test_a_configs_callbacks_run_beside_the_saver(eluder, form):
     callback = form.format("{class_path: ModelCheckpoint, init_args: {dirpath: mine}}")

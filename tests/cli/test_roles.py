@@ -257,6 +257,7 @@ def test_a_row_of_units_in_the_results(eluder, runs):
     assert len(list(csv.reader(Path("r.csv").read_text().splitlines()))) == 6 + len(runs)
 
 
+@pytest.mark.slow
 def test_rows_with_a_reading_count_as_measured(eluder):
     x = np.linspace(0, 10, 21)
     readings = [round(np.sin(at), 3) if i % 4 != 2 else "" for i, at in enumerate(x)]

@@ -68,6 +68,7 @@ def write_candidates():
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("domain", ["f.yaml", "c.csv --categorical solvent"])
 def test_five_rounds_find_the_best_region_and_repeat_nothing(eluder, domain):
     Path("f.yaml").write_text(FACTORS)
@@ -86,6 +87,7 @@ def test_five_rounds_find_the_best_region_and_repeat_nothing(eluder, domain):
         assert (run["temp"], run["note"]) == (str(candidates[run["id"]]["temp"]), "'=1+1")
 
 
+@pytest.mark.slow
 def test_minimizing_mirrors_maximizing_whatever_the_order_of_rows(eluder):
     Path("f.yaml").write_text("factors: {x: {min: 0, max: 10}}")
     runs = [{"x": x, "yield": 1e6 + (x - 7) ** 2} for x in (0, 2, 4, 5, 9, 10)]
@@ -109,6 +111,7 @@ def test_the_best_by_estimate_is_not_one_lucky_replicate(eluder):
     assert (found["best"]["point"], found["best_by_estimate"]["point"]) == ([0], [10])
 
 
+@pytest.mark.slow
 def test_every_kind_of_factor_is_written_short_and_feasible(eluder):
     Path("f.yaml").write_text(
         """factors:
@@ -177,6 +180,7 @@ def test_a_first_round(eluder, text):
     assert (found["best"], found["predicted_mean"]) == (None, None)
 
 
+@pytest.mark.slow
 def test_a_design_is_a_first_round(eluder):
     Path("f.yaml").write_text(GRID)
     first = eluder.json("design f.yaml --size 4 --out first")["points"]

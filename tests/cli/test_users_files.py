@@ -149,6 +149,7 @@ def test_a_write_that_fails_leaves_a_linked_file_as_it_was(eluder, monkeypatch):
     assert Path("twin.xlsx").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_only_an_earlier_runs_own_leftovers_go(eluder):
     Path("t.csv").write_text(POINTS)
     eluder.text(DESIGN, "--refine")
@@ -170,6 +171,7 @@ def test_only_an_earlier_runs_own_leftovers_go(eluder):
 SOILS = "объём,вес,почва\n0.5,1.5,чернозём\n2.5,0.25,глина є\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "codec"),
     [

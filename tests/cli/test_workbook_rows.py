@@ -99,6 +99,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_other_programs_spellings(eluder, spelling):
     workbook()[0].save("r.xlsx")

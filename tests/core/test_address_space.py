@@ -40,6 +40,7 @@ for call in et.InformationGain(greedy, noise=0.1), et.Posterior(greedy, noise=0.
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not enforce these limits")
 def test_an_oversized_request_under_ulimit_is_refused():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)

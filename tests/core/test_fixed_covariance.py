@@ -134,6 +134,7 @@ CLOSURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", [None, et.kernels.RBF(9)])
 @pytest.mark.parametrize("name", [*WRAPPERS, *CLOSURES])
 def test_a_wrapped_network_gives_the_plain_ones_design(name, inner):

@@ -236,6 +236,7 @@ def test_indefinite_kernels_are_refused_even_when_the_noise_hides_it(call, noise
         CALLS[call](2 * rand(12, 2), kind(), noise)
 
 
+@pytest.mark.slow
 def test_whole_periods_far_from_the_origin_are_one_point():
     kernel = K.PeriodicKernel().double()
     kernel.raw_period_length.data.fill_(24.0)

@@ -187,6 +187,7 @@ def test_bad_input_and_callers_edits_change_nothing(spec, dims):
     assert posterior.add_candidates([2]).item() == approx(math.log1p(right[2] / 0.1))
 
 
+@pytest.mark.slow
 def test_nearly_parallel_updates_do_not_drift():
     x = (torch.randn(16) + 1e-3 * torch.randn(2000, 16)).float()
     posterior = et.Posterior(noise=1e-4)
@@ -204,6 +205,7 @@ def test_noise_below_rounding_is_refused_and_nothing_is_added():
     assert posterior.variance([[0.0]]).item() == approx(0.5)
 
 
+@pytest.mark.slow
 @given(specs, point_sets(4, 12), st.sampled_from([1e-2, 1e-6, 1e-10, 1e-14, 1e-19]), st.booleans())
 def test_the_rounding_allowance_covers_the_real_error(spec, x, noise, one_by_one):
     factor = make_factor(as_scalar_covariance(spec.kernel(), x), x)

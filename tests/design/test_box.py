@@ -34,6 +34,7 @@ def test_polynomial_regression(degree, log_det):
     assert (design.indices, design.upper_bound, design.certificate) == (None, math.inf, "none")
 
 
+@pytest.mark.slow
 def test_polynomial_regression_through_a_gram_matrix():
     kernel = gpytorch.kernels.PolynomialKernel(3)
     design = et.maximize_gain(et.Box([-1], [1]), 4, kernel=kernel, noise=1e-8, certify=False)
@@ -83,6 +84,7 @@ def test_inequalities_and_a_fixed_column():
     assert sorted(points.round(decimals=6).tolist()) == [[0, 7, 0], [0, 7, 1], [1, 7, 0]]
 
 
+@pytest.mark.slow
 def test_levels_that_enter_a_constraint():
     box = et.Box([0, 0], [1, 1], levels={1: [0, 0.25, 0.5]}, equalities=([1, 2], 1))
     design = et.maximize_gain(box, 3, kernel=et.kernels.RBF(0.5), noise=0.01)
@@ -116,6 +118,7 @@ def test_spacing_in_a_box():
     assert torch.pdist(design.points).min() >= 0.2
 
 
+@pytest.mark.slow
 def test_targets_and_given_points_in_a_box():
     options = {"kernel": et.kernels.RBF(0.1), "targets": [[0.2, 0.7], [0.8, 0.3]], "noise": 0.01}
     design = et.maximize_gain(SQUARE, 1, given=[[0.8, 0.3]], restarts=0, **options)
@@ -137,6 +140,7 @@ def test_a_start_of_coincident_points_separates():
     assert sorted(design.points.flatten().tolist()) == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dims", [1, 2])
 def test_the_certificate_is_within_two_percent(dims):
     box = et.Box([0] * dims, [1] * dims)
@@ -147,6 +151,7 @@ def test_the_certificate_is_within_two_percent(dims):
     assert box.contains(design.continuous.points).all()
 
 
+@pytest.mark.slow
 def test_the_bound_covers_the_box_and_not_just_a_sample(monkeypatch):
     """With five sampled points, only the cell argument can keep the bound above the truth."""
     from eluder_torch._domain.sampling import Sampler

@@ -17,6 +17,7 @@ import small_designs
 from oracles import f64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 60, 20))
 def test_no_bound_is_below_the_exhaustive_optimum(first):
     sources = {source for seed in range(first, first + 20) for source in small_designs.check(seed)}
@@ -38,6 +39,7 @@ def test_the_rank_aware_plane_lies_above_designs_of_every_size():
                 assert gain <= at.offset() + slopes[picks].sum().item()
 
 
+@pytest.mark.slow
 def test_few_points_of_a_pool_of_high_rank():
     digits = et.datasets.digits().points[:600].double()
     design = et.maximize_gain(digits / digits.norm(dim=1, keepdim=True), 20, noise=0.01, restarts=0)
@@ -65,6 +67,7 @@ def test_it_serves_under_each_limit(limits):
     assert design.efficiency > 0.96
 
 
+@pytest.mark.slow
 def test_it_extends_to_a_box():
     model = {"kernel": et.kernels.RBF(0.15), "noise": 0.01}
     design = et.maximize_gain(et.Box([0], [1]), 5, **model, certify=True)
@@ -84,6 +87,7 @@ def test_most_of_a_pool(monkeypatch):
     assert best <= design.upper_bound < 1.001 * best
 
 
+@pytest.mark.slow
 def test_it_tightens_the_critical_gain():
     # Orthogonal rows have γ_k = k·log 3 up to k = 20; the 21st repeats one, and adds log 5/3.
     c = math.log(3) - 0.01

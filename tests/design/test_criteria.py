@@ -107,6 +107,7 @@ def test_a_function_on_a_constrained_box():
     assert design.gain == approx(math.sqrt(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_limit", [None, 3e6])
 def test_a_function_on_a_large_pool(memory_limit):
     pool = draw(0, 30_000, 1)
@@ -166,6 +167,7 @@ def test_a_function_gets_its_own_copy_in_the_dtype_of_the_pool():
     assert pool.tolist() == CORNERS
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_design_and_leaves_the_global_generator():
     before = torch.get_rng_state()
     first, second = (et.optimal_design(maximin, SQUARE, 3, restarts=0, seed=4) for _ in range(2))

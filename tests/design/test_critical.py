@@ -13,6 +13,7 @@ import oracles
 from oracles import Spec, point_sets, rand, specs
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     specs, point_sets(2, 4), st.sampled_from([0.3, 2.0]), st.sampled_from([0.6, 1.1]), st.booleans()
@@ -42,6 +43,7 @@ def test_a_tie_is_left_open():
     assert found.upper >= 1
 
 
+@pytest.mark.slow
 def test_a_box_holds_every_pool_in_it():
     options = {"kernel": Spec("rbf", 0.3).kernel(), "noise": 0.1, "c": 0.8}
     box = et.critical_gain(et.Box([0], [1]), **options)

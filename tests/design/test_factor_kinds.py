@@ -167,6 +167,7 @@ def test_twelve_decades_are_searched_on_their_own_scale():
     assert (design.points.min().item(), design.points.max().item()) == (1e-6, 1e6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_points_that_do_not_decide_a_worst_case_make_room_for_those_that_do(seed):
     def maximin(x):
@@ -223,6 +224,7 @@ COMBINED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMBINED)
 def test_every_row_obeys_every_limit(name):
     bounds, limits = ([0.01] * 4, [1] * 4), COMBINED[name]
@@ -291,6 +293,7 @@ def test_an_unlisted_grid_against_exhaustive_search(limits, filled, unlisted, mo
     assert all(row in rows for row in [*design.points.tolist(), *design.continuous.points.tolist()])
 
 
+@pytest.mark.slow
 def test_brackets_on_an_unlisted_grid_hold(unlisted, monkeypatch):
     """The continuous box has a longer sequence and a larger critical gain than its two ends."""
     monkeypatch.setattr("eluder_torch._design.bounds.box_bound._FEW_COMBINATIONS", 0)

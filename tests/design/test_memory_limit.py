@@ -61,6 +61,7 @@ def in_tiny_blocks():
     return plans, mock.patch.object(shard, "_NEAR_TIES", 1)
 
 
+@pytest.mark.slow
 @given(specs, point_sets(6, 10), noises, st.booleans(), st.booleans())
 def test_the_bound_from_blocks_holds_at_every_size(spec, x, noise, repeats, budgeted):
     seen, pool, costs = x[:1], x[1:], 1 + torch.arange(len(x) - 1) % 3

@@ -25,6 +25,7 @@ def search(enumerate_all, *args, **options):
         return et.maximize_gain(*args, restarts=2, **options)
 
 
+@pytest.mark.slow
 @given(specs, point_sets(5), noises, st.booleans(), st.booleans())
 def test_the_best_gain_is_between_gain_and_bound(spec, x, noise, repeats, enumerate_all):
     seen, pool = x[:1], x[1:]
@@ -41,6 +42,7 @@ def test_the_best_gain_is_between_gain_and_bound(spec, x, noise, repeats, enumer
         assert design.gain == approx(best[-1], abs=1e-9)
 
 
+@pytest.mark.slow
 @given(
     specs, point_sets(6), noises, st.sampled_from(["budget", "repeats", "spacing"]), st.booleans()
 )
@@ -62,6 +64,7 @@ def test_limits(spec, x, noise, kind, enumerate_all):
     assert not enumerate_all or design.gain == approx(best, abs=1e-9)
 
 
+@pytest.mark.slow
 @given(specs, point_sets(7), noises, st.booleans())
 def test_targets(spec, x, noise, enumerate_all):
     targets, pool = x[:2], x[2:]
@@ -76,6 +79,7 @@ def test_targets(spec, x, noise, enumerate_all):
     assert not enumerate_all or design.gain == approx(best, abs=1e-8)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(specs, point_sets(4, 6), st.sampled_from([1e-11, 1e-15, 1e-30]), st.booleans())
 def test_bounds_stay_sound_below_rounding(spec, x, noise, enumerate_all):

@@ -93,6 +93,7 @@ def test_greedy_and_exchange_on_several_kernels_or_outputs(name):
     assert best <= design.upper_bound < 1.25 * best
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["batch", "tasks"])
 def test_shortlists_and_blocks_pick_alike(name):
     case, options = several(name, 2500)

@@ -68,6 +68,7 @@ def check_failures(first, second):
     assert "dead" not in second
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     """One test, since starting the processes takes longer than all that they do."""
     ranks = run_ranks(tmp_path)

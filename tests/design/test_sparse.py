@@ -123,6 +123,7 @@ class DenseAllocations(Allocations):
         return super().__torch_dispatch__(operation, types, args, kwargs)
 
 
+@pytest.mark.slow
 def test_peak_memory_on_a_vocabulary_that_could_not_be_dense():
     rows = tf_idf(5020, 2**20)  # 42 GB
     pool, given = rows[:5000], rows[5000:]

@@ -92,6 +92,7 @@ def test_batches_and_several_outputs():
     assert found[1].item() == approx(-math.log(1 - explained.trace() / joint[8:, 8:].trace()), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_bound_on_a_box_covers_a_fine_grid():
     layer = et.VarianceGain(et.kernels.RBF(0.5), noise=0.1, targets=torch.linspace(0, 1, 9))
     design = et.optimal_design(layer, et.Box([0], [1]), 6, restarts=0, certify=True)
@@ -99,6 +100,7 @@ def test_the_bound_on_a_box_covers_a_fine_grid():
     assert on_grid.gain <= design.upper_bound < design.gain + 0.1
 
 
+@pytest.mark.slow
 def test_a_memory_limit_keeps_the_design_and_its_bound():
     pool = np.random.default_rng(0).random((4000, 2))
     layer = et.VarianceGain(et.kernels.RBF(0.5), noise=0.1, targets=pool[:40])

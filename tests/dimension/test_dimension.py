@@ -28,6 +28,7 @@ def measure(spec, x, epsilon, radius=1.0, **options):
     return et.eluder_dimension(et.RKHSBall(spec.kernel(), radius), x, epsilon=epsilon, **options)
 
 
+@pytest.mark.slow
 @given(specs, point_sets(2, 7), epsilons, st.booleans())
 def test_the_truth_is_in_the_bracket(spec, x, epsilon, exhaustive):
     with pytest.MonkeyPatch.context() as patch:
@@ -66,6 +67,7 @@ def line():
     return measure(Spec("rbf", 0.2), torch.linspace(0, 1, 200).double(), 0.1)
 
 
+@pytest.mark.slow
 def test_rbf_on_a_line(line):
     assert 94 <= line.lower <= line.upper <= 113
     assert line.verify()
@@ -83,6 +85,7 @@ def test_the_witnesses_meet_the_definition_at_high_precision(line):
             assert values[step] > 0.1
 
 
+@pytest.mark.slow
 def test_digits():
     x = et.datasets.digits().points
     found = measure(Spec("features"), x / x.norm(dim=1, keepdim=True), 0.5)
@@ -139,6 +142,7 @@ def test_a_tie_is_left_undecided():
     assert (found.lower, found.upper, found.exact) == (1, 2, False)
 
 
+@pytest.mark.slow
 def test_twelve_points_are_searched_exhaustively():
     spec, x = Spec("rbf", 1.0), rand(12, 1)
     found = measure(spec, x, 0.9)
@@ -177,6 +181,7 @@ def test_a_tiny_epsilon_stays_sound(name, epsilon):
     assert name == "rbf" or found.upper == 16
 
 
+@pytest.mark.slow
 def test_a_box_holds_every_pool_in_it():
     spec = Spec("rbf", 0.5)
     box = measure(spec, et.Box([0], [1]), 0.4, restarts=0)
@@ -187,12 +192,14 @@ def test_a_box_holds_every_pool_in_it():
     assert box.points.min() >= 0 and box.points.max() <= 1  # noqa: PT018
 
 
+@pytest.mark.slow
 def test_a_box_with_an_unknown_kernel_has_no_upper_bound():
     ball = et.RKHSBall(gpytorch.kernels.RQKernel())
     found = et.eluder_dimension(ball, et.Box([0], [1]), epsilon=1.5, restarts=0)
     assert (found.upper, found.certificate, found.verify()) == (math.inf, "none", True)
 
 
+@pytest.mark.slow
 def test_nothing_is_independent():
     for domain in (rand(0, 2), rand(5, 2), et.Box([0], [1])):
         found = measure(Spec("rbf"), domain, 2.5)

@@ -256,6 +256,7 @@ def test_more_effort_never_loosens_a_bracket(case, monkeypatch):
     assert ends[-1] < math.inf
 
 
+@pytest.mark.slow
 def test_thorough_finds_more_and_restarts_serve_quick_too():
     x = rows(80, 4)
     default, thorough = (
@@ -265,6 +266,7 @@ def test_thorough_finds_more_and_restarts_serve_quick_too():
     assert quick(x, 0.5, restarts=8).lower > quick(x, 0.5).lower
 
 
+@pytest.mark.slow
 def test_the_rank_aware_certificate_tightens_a_bracket_in_many_dimensions(monkeypatch):
     spec, x, options = Spec("rbf", 21.0), rand(90, 100), {"epsilon": 0.45}
     ball = et.RKHSBall(spec.kernel())

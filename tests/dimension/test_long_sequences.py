@@ -27,6 +27,7 @@ def pool_of(x, epsilon, spec=None):
     return gain_problem(x, kernel, (epsilon / 2) ** 2, generator).pool, generator
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(specs, point_sets(3, 6), st.sampled_from([0.05, 0.3, 1.0]))
 def test_the_bound_from_the_closest_pair_holds(spec, x, epsilon):
@@ -76,6 +77,7 @@ def test_bursts_of_steps_as_on_a_gpu(spec, monkeypatch):
     assert found.theorem_lower == expected.theorem_lower
 
 
+@pytest.mark.slow
 def test_a_bracket_keeps_its_limit():
     x, ball = rand(1000, 1), et.RKHSBall(et.kernels.RBF(3.0))
     with Allocations(x) as allocations:

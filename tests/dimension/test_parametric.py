@@ -73,6 +73,7 @@ def test_a_generalised_linear_class(outputs, norm):
     assert found.certificate == "relaxation"
 
 
+@pytest.mark.slow
 def test_the_links_upper_bound_holds_where_the_truth_is_known():
     """A link of slope 2 doubles the radius, and loose slopes must not lower the bound."""
     x = sphere(100, 2)
@@ -90,6 +91,7 @@ def test_wrong_slopes_are_caught():
         et.eluder_dimension(kind, torch.eye(2), epsilon=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dims", "epsilon"), [(3, 0.5), (5, 0.1)])
 def test_the_network_search_nearly_matches_the_exact_one(dims, epsilon):
     x = sphere(120, dims)
@@ -101,6 +103,7 @@ def test_the_network_search_nearly_matches_the_exact_one(dims, epsilon):
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
 def test_one_relu_unit_outlasts_every_linear_sequence():
     x, unit = sphere(150, 4), nn.Sequential(nn.Linear(4, 1), nn.ReLU())
     for parameter in unit.parameters():
@@ -136,12 +139,14 @@ def test_any_module(module, x):
     assert (found.lower, found.upper, found.verify(), module.training) == (4, 4, True, True)
 
 
+@pytest.mark.slow
 def test_a_network_on_a_box_has_no_upper_bound():
     found = et.eluder_dimension(et.NetworkClass(nn.Linear(1, 1)), et.Box([0], [1]), epsilon=1.8)
     assert found.lower >= 2
     assert (found.upper, found.verify()) == (float("inf"), True)
 
 
+@pytest.mark.slow
 def test_tampering_with_a_pair_is_caught():
     found = et.eluder_dimension(et.NetworkClass(nn.Linear(2, 1)), sphere(20, 2), epsilon=0.5)
     shifted = dataclasses.replace(

@@ -25,6 +25,7 @@ def unit_rows(decay):
     return torch.nn.functional.normalize(torch.randn(4096, 2048) * torch.arange(1, 2049) ** -decay)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("effort", ["quick", "default"])
 def test_rows_near_a_subspace_get_two_useful_ends(effort, monkeypatch):
     found, seconds = bracket(unit_rows(1.0), effort, monkeypatch)
@@ -35,6 +36,7 @@ def test_rows_near_a_subspace_get_two_useful_ends(effort, monkeypatch):
     assert 130 < found.lower < 270 < found.upper < 2048
 
 
+@pytest.mark.slow
 def test_rows_in_every_direction_get_a_long_sequence(monkeypatch):
     found, seconds = bracket(unit_rows(0.0), "quick", monkeypatch)
     assert seconds < 1.2

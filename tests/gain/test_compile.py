@@ -60,6 +60,7 @@ def with_gradients(value, leaves):
     return value, torch.autograd.grad((value * weights).sum(), leaves)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "objective",
     [
@@ -105,6 +106,7 @@ def test_lists_and_the_other_gains():
     assert_close(compiled(gains)(torch.arange(2)), gains(torch.arange(2)))
 
 
+@pytest.mark.slow
 def test_new_values_need_no_new_graph_and_new_structures_get_one():
     def gain(x, kernel, noise):
         return et.information_gain(x, kernel=kernel, noise=noise)
@@ -120,6 +122,7 @@ def test_new_values_need_no_new_graph_and_new_structures_get_one():
         assert_close(fast(x, other, 0.1), gain(x, other, 0.1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "backend"),
     [(lambda f: vmap(grad(f)), "aot_eager"), (hessian, "aot_eager"), (forward_twice, "eager")],
@@ -130,6 +133,7 @@ def test_transforms_inside_a_compiled_function(transform, backend):
     assert_close(compiled(function, backend=backend)(sets), function(sets))
 
 
+@pytest.mark.slow
 def test_kernel_parameters_from_outside():
     layer, x = et.InformationGain(et.kernels.RBF(0.5), noise=0.1), rand(4, 2)
     values = {name: p.detach() + 0.3 for name, p in layer.named_parameters()}
@@ -222,6 +226,7 @@ class Table:
         return np.eye(2)
 
 
+@pytest.mark.slow
 def test_other_arguments_get_the_eager_value_or_error():
     def run(*args, **kwargs):
         return compiled(lambda: et.information_gain(*args, **kwargs), fullgraph=False)()
@@ -293,6 +298,7 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_the_operator_passes_opcheck_in_every_role(monkeypatch):
     layer = et.GainIncrements(et.kernels.RBF(0.5), noise=0.1)
     regularizer, recorder = et.neural.GainRegularizer(noise=0.1), Recorder()

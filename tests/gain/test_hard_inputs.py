@@ -108,6 +108,7 @@ def test_matern_half_at_zero_distance(wrap):
     assert x.grad.abs().max() < 0.1
 
 
+@pytest.mark.slow
 def test_no_method_hangs_on_a_batch():
     script = """
 import torch, eluder_torch as et

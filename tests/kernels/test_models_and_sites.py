@@ -36,6 +36,7 @@ def michaelis_menten(x, theta):
     return theta[0] * x / (theta[1] + x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "guess", "end", "optimum"),
     [
@@ -120,6 +121,7 @@ def test_categories_add_no_redundant_term_and_favour_no_value(model, count):
     assert dense(kernel, renamed) == approx(dense(kernel, x))
 
 
+@pytest.mark.slow
 def test_scheffe_design_in_percent_is_the_simplex_lattice():
     box = et.Box([0] * 3, [100] * 3, equalities=([1, 1, 1], 100))
     kernel = ours.ResponseSurface("scheffe", box.lower, box.upper)
@@ -199,6 +201,7 @@ def test_geographic_is_a_kernel_of_space_on_the_sphere(lengthscale):
     assert gain.item() == approx(log_det(2 * gram, 0.01), rel=1e-9)
 
 
+@pytest.mark.slow
 def test_geographic_designs_and_fits():
     kernel = ours.Geographic(6000)
     design = et.maximize_gain(et.Box([-90, -180], [90, 180]), 4, kernel=kernel, noise=0.01)

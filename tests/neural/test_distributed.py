@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from pytest import approx
 
 import eluder_torch as et
@@ -39,6 +40,7 @@ def run_two_ranks(folder):
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 
 
+@pytest.mark.slow
 def test_uneven_ranks(tmp_path):
     first, second = run_two_ranks(tmp_path)
     for found in (first, second):

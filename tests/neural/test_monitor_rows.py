@@ -88,6 +88,7 @@ def test_it_measures_the_latest_rows_of_training_and_changes_nothing(run, option
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attr")  # dynamo's own
 def test_a_compiled_model_is_heard_and_not_compiled_again_at_each_step():
     graphs, model, watcher = [], Model(), Monitor("body.1", max_rows=100)

@@ -10,6 +10,7 @@ from pytest import approx
 from train import finetune
 
 
+@pytest.mark.slow
 def test_it_learns_a_users_file_and_the_bracket_sees_the_collapse(tmp_path):
     transformers = pytest.importorskip("transformers")
     words = [f"w{number}" for number in range(40)]

@@ -5,6 +5,7 @@ import pytest
 from train import demo, reproduce
 
 
+@pytest.mark.slow
 def test_the_papers_bounds_hold_around_the_computed_numbers(tmp_path):
     found = reproduce.main(["--quick", "--out", str(tmp_path)])
     for case in found["brackets"]:

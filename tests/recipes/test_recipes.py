@@ -16,6 +16,7 @@ def quick(module, *arguments):
     return module.main(["--quick", "--out=null", *arguments])
 
 
+@pytest.mark.slow
 def test_the_classifier_learns_and_writes_its_files(tmp_path):
     results = quick(classifier, f"--out={tmp_path}")
     assert results["accuracy"] > 0.7
@@ -29,6 +30,7 @@ def test_the_classifier_learns_and_writes_its_files(tmp_path):
     assert "eluder/head/upper" in next(tmp_path.rglob("metrics.csv")).read_text()
 
 
+@pytest.mark.slow
 def test_the_monitor_sees_the_collapse_that_the_regulariser_prevents():
     results = quick(self_supervised)
     start, plain, _, regularized = results["history"]
@@ -37,6 +39,7 @@ def test_the_monitor_sees_the_collapse_that_the_regulariser_prevents():
     assert results["regularized_accuracy"] > results["plain_accuracy"] + 0.3
 
 
+@pytest.mark.slow
 def test_active_learning_labels_new_items():
     results = quick(active_learning)
     assert len(set(results["labeled"])) == 40
@@ -44,12 +47,14 @@ def test_active_learning_labels_new_items():
     assert results["accuracy"] > 0.5
 
 
+@pytest.mark.slow
 def test_the_deep_kernel_bandit_beats_chance():
     results = quick(deep_kernel_ucb)
     assert len(results["rewards"]) == 150
     assert results["final_accuracy"] > 0.25
 
 
+@pytest.mark.slow
 def test_dqn_with_the_bonus_solves_a_small_deep_sea():
     results = dqn.main(["--env=DeepSea-6", "--steps=300", "--out=null"])
     assert results["greedy_return"] == approx(0.99)
@@ -73,6 +78,7 @@ def test_dqn_stores_no_reset_step_and_tells_a_time_limit_from_the_end():
     assert targets.tolist() == approx([10, 1])
 
 
+@pytest.mark.slow
 def test_ppo_reports_returns_without_the_bonus():
     assert quick(ppo)["returns"] == [[-200], [-200]]
 

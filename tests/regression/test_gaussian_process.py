@@ -70,6 +70,7 @@ def test_units_change_nothing(kernel):
     torch.testing.assert_close(own, (1e6 - 1e3 * mean, 1e3 * deviation), rtol=0, atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [4, 7, 10])
 def test_early_bands_cover_branin(count):
     from botorch.test_functions import Branin
@@ -128,6 +129,7 @@ def test_draws_have_the_predicted_moments(kernel, wild):
     torch.testing.assert_close(draws[:, -1], draws[:, -2])  # they are joint
 
 
+@pytest.mark.slow
 @every_kind
 def test_adding_one_at_a_time_agrees_with_one_fit(kernel):
     (x, y), at, model = noisy(24), rand(5, 2), et.GaussianProcess(kernel)
@@ -289,6 +291,7 @@ def test_timestamps_need_float64(kernel):
             call(times.float())
 
 
+@pytest.mark.slow
 def test_many_exact_values_need_no_more_digits_than_there_are():
     x = rand(1500, 1)
     mean, deviation = et.GaussianProcess().fit(x, x[:, 0] ** 2).predict([0.5])

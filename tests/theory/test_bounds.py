@@ -21,6 +21,7 @@ MATRIX_CLASSES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=9)
 @given(st.sampled_from(MATRIX_CLASSES), st.integers(1, 2), st.sampled_from([0.01, 0.5]))
 def test_no_sequence_is_longer_than_its_closed_form(kind, dims, epsilon):
@@ -113,6 +114,7 @@ def test_the_tabular_constant_is_exact():
     assert theory.tabular_lipschitz(moves, pay, horizon=3).value == approx(steepest, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_the_riccati_constant_matches_scipy():
     from scipy.linalg import solve_discrete_are
 

@@ -29,6 +29,7 @@ def solved(rows, y, query, beta, norm="fro", radius=1.0):
     return fitted, sum(ends)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 @given(specs, point_sets(), st.sampled_from([0.01, 0.5, 50.0]), st.sampled_from([0.1, 3.0]))
 def test_balls_match_a_convex_solver(spec, x, beta, scale):
@@ -89,6 +90,7 @@ class OneWeight(torch.nn.Linear):
         return self.link(super().forward(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)
 def test_no_seed_leaves_a_pair_stuck_together(link):
     """Two members that agree at a point have no gradient apart, and random ones often do."""
@@ -144,6 +146,7 @@ def test_sets_cover_the_truth_as_often_as_promised(name):
     assert misses <= 2 * delta * 40
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.integers(0, 10**6), st.sampled_from([1, 4]), st.sampled_from([1e-3, 0.3]), st.booleans())
 def test_lemma_1_and_proposition_6_on_episodes(seed, horizon, beta, linear):

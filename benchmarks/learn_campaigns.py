@@ -95,6 +95,7 @@ def ours(kind):
 
 METHODS = {
     "BoTorch": botorch,
+    "Campaign": ours(et.agents.Campaign),
     "GPUCB": ours(et.agents.GPUCB),
     "GPThompson": ours(et.agents.GPThompson),
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._covariance.recognise import Kernel, require_kernel
 from .._io.states import require_stamp, stamped
 from .._util.checks import (
+    LARGEST_VALUE,
     TensorLike,
     as_count,
     as_number,
@@ -28,7 +29,6 @@ from .likelihood import Data
 from .linear_regression import LinearRegression
 
 MOST_FITTED = 1000  # points on which hyperparameters are compared
-LARGEST_VALUE = 1e100  # so that sums of squares stay finite
 
 
 def is_auto(value: object) -> bool:

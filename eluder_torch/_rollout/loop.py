@@ -9,13 +9,12 @@ import gymnasium as gym
 import torch
 
 from .._io.states import require_stamp, stamped
-from .._util.checks import as_count
+from .._util.checks import LARGEST_VALUE, as_count
 from .._util.clock import Clock
 from .._util.seeds import stream
 from .agent import Agent, Env
 from .result import Run, weakest_kind
 
-LARGEST_REWARD = 1e100  # agents sum the squares
 _KNOWN_KINDS = ("exact", "estimate")
 
 # Under any other wrapper the agent's policy is not the one that the environment would evaluate.
@@ -49,7 +48,7 @@ def as_reward(value: Any) -> float:
             reward = float(value.item() if hasattr(value, "item") else value + 0.0)
         except (TypeError, ValueError, RuntimeError):
             raise TypeError(f"reward is {reprlib.repr(value)}. Pass one number.") from None
-    if not -LARGEST_REWARD < reward < LARGEST_REWARD:
+    if not -LARGEST_VALUE < reward < LARGEST_VALUE:
         raise ValueError(f"reward is {reward}. Rewards must be finite, and within ±1e100.")
     return reward
 

@@ -16,6 +16,7 @@ from .modes import under_transform, values_of
 
 TensorLike: TypeAlias = Tensor | ArrayLike
 
+LARGEST_VALUE = 1e100  # of a reward or a measurement, so that sums of squares stay finite
 _SHARED_DTYPES = tuple(map(np.dtype, ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u1", "?")))
 _POOL_DTYPES = (torch.bfloat16, *(torch.from_numpy(np.empty(0, t)).dtype for t in _SHARED_DTYPES))
 

@@ -2,9 +2,8 @@
 
 import functools
 import math
-import operator
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,15 +17,16 @@ from .forms import Covariance, Scale
 class _Composite(Covariance):
     """Its parts already hold any scale or choice of columns that was put around the whole."""
 
-    _operation: Callable[[Any, Any], Any]
-
     def __init__(self, parts: Sequence[Covariance]) -> None:
         self.parts, self.outputs = parts, parts[0].outputs
         self.known_psd = all(part.known_psd for part in parts)
         self.foreign = any(part.foreign for part in parts)
 
     def _combine(self, values: Iterable[Any]) -> Any:
-        return functools.reduce(self._operation, values)
+        return functools.reduce(self._pair, values)
+
+    @abstractmethod
+    def _pair(self, first: Any, second: Any) -> Any: ...
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -82,7 +82,8 @@ class _Composite(Covariance):
 class Sum(_Composite):
     """The parts' feature maps lie side by side, so their errors are orthogonal."""
 
-    _operation = staticmethod(operator.add)
+    def _pair(self, first: Any, second: Any) -> Any:
+        return first + second
 
     def _weight(self, others: Iterable[Envelope]) -> float:
         return 1.0
@@ -94,7 +95,8 @@ class Sum(_Composite):
 class Product(_Composite):
     """Along a column that only one factor uses, the other factors only scale its error."""
 
-    _operation = staticmethod(operator.mul)
+    def _pair(self, first: Any, second: Any) -> Any:
+        return first * second
 
     def _weight(self, others: Iterable[Envelope]) -> float:
         return math.sqrt(math.prod(other.most for other in others))

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from .._numerics.distance import ROUNDOFF, expand_square, pairing, product_error, squared_distance
 from .._numerics.linalg import diagonal
-from .._util.checks import broadcast_batches, require_finite
+from .._util.checks import broadcast_batches, finite
 from .._util.memory import chunks, is_limited, joined
-from .._util.modes import needs_graph, under_transform, values_of
+from .._util.modes import needs_graph, traced, under_transform, values_of
 from .._util.tiles import Tiles
 from .envelope import Envelope, column_mask, unbounded_along
 from .polynomial import Terms
@@ -125,7 +125,8 @@ class Covariance(ABC):
         raise _no_description(type(self).__name__)
 
 
-class FeatureBlock(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class FeatureBlock:
     """scale · transform(x[dims]), with `scale` of shape (..., 1, 1) or (..., 1, p)."""
 
     dims: Tensor | None
@@ -135,13 +136,13 @@ class FeatureBlock(NamedTuple):
     def __call__(self, x: Tensor) -> Tensor:
         x = select_columns(x, self.dims)
         if self.transform is not None:
-            x = self.transform(x)
-            require_finite(x, "transform(x)", "Keep the points where it, or the model, is defined.")
+            remedy = "Keep the points where it, or the model, is defined."
+            x = finite(self.transform(x), "transform(x)", remedy)
         return x * self.scale
 
     @property
     def foreign(self) -> bool:
-        return not isinstance(self.transform, Terms | None)
+        return not (self.transform is None or isinstance(self.transform, Terms))
 
     def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope:
         used = column_mask(self.dims, lower)
@@ -176,8 +177,9 @@ class Features(Covariance):
     parts: tuple[FeatureBlock, ...] = ()
     explicit = True
 
-    def __post_init__(self) -> None:
-        vars(self)["foreign"] = any(part.foreign for part in self.parts)
+    @property
+    def foreign(self) -> bool:  # type: ignore[override]
+        return any(part.foreign for part in self.parts)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -196,7 +198,7 @@ class Features(Covariance):
         return left @ (left if x2 is None else self.embed(x2)).mT
 
     def diagonal(self, x: Tensor) -> Tensor:
-        parts = chunks(x.shape[-2], x.shape[-1], device=x.device)
+        parts = [slice(None)] if traced() else chunks(x.shape[-2], x.shape[-1], device=x.device)
         return joined((self.embed(x[..., p, :]).square().sum(-1) for p in parts), x.shape[-2])
 
     def envelope(self, lower: Tensor, upper: Tensor, rounding: Tensor) -> Envelope | None:
@@ -301,7 +303,7 @@ class Levels(Covariance):
     correlation: Tensor
     outputscale: Tensor  # (...)
     dims: Tensor | None
-    _tiles: Tiles = field(default_factory=Tiles)
+    _tiles: Tiles = field(default_factory=lambda: Tiles())  # the compiler needs a function
 
     @property
     def batch_shape(self) -> tuple[int, ...]:

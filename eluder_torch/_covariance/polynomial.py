@@ -11,9 +11,26 @@ from torch import Tensor
 
 from .._numerics.distance import ROUNDOFF
 from .._util.modes import values_of
+from .._util.operators import guard
 from .envelope import Envelope, unbounded_along
 
 MODELS = ("linear", "interactions", "quadratic", "scheffe")
+
+
+def _nearest(column: Tensor, levels: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """The distance to the nearest level, and its position. Both have shape (..., 1)."""
+    return (column[..., None] - column.new_tensor(levels)).abs().min(-1, keepdim=True)
+
+
+@guard
+def _listed_levels(column: Tensor, levels: list[float]) -> None:
+    gap, position = _nearest(column := values_of(column), levels)
+    # Points in float32 hold a level such as 0.1 only to that precision.
+    if (unknown := gap > 2.0**-23 * column.new_tensor(levels)[position].abs()).any():
+        raise ValueError(
+            f"A point has {column[unknown[..., 0]][0]:g} in a column whose categories are "
+            f"{levels}. List it in the kernel's categories; on a Box, give that column levels."
+        )
 
 
 @dataclass(frozen=True)
@@ -120,15 +137,7 @@ class Terms:
     @staticmethod
     def _contrasts(column: Tensor, levels: Sequence[float]) -> Tensor:
         """Helmert's, with mean square 1. Their inner products favour no level."""
-        known = column.new_tensor(levels)
-        # Points in float32 hold a level such as 0.1 only to that precision.
-        gap, position = (column.detach()[..., None] - known).abs().min(-1, keepdim=True)
-        if (unknown := values_of(gap > 2.0**-23 * known[position].abs())).any():
-            raise ValueError(
-                f"A point has {values_of(column)[unknown[..., 0]][0]:g} in a column whose "
-                f"categories are {levels}. List it in the kernel's categories; on a Box, give that "
-                "column levels."
-            )
+        _, position = _nearest(_listed_levels(column.detach(), list(levels)), levels)
         step = torch.arange(1, len(levels), dtype=column.dtype, device=column.device)
         signs = step * (position == step) - (position < step).to(step)
         return signs * (len(levels) / (step * (step + 1))).sqrt()

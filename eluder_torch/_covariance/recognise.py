@@ -3,7 +3,7 @@
 import functools
 import math
 import reprlib
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from .._util.checks import extremes, first_entry, require_finite
 from .._util.devices import for_float64
 from .._util.memory import is_limited, set_aside
-from .._util.modes import values_of
+from .._util.modes import eager, traced, values_of
+from .._util.operators import guard
 from .._util.tiles import Tiles
 from .composite import Product, Sum
 from .extra_kernels import Categorical, FormKernel, Transformed
 from .forms import Covariance, FeatureBlock, Features, General, Levels, Stationary
+from .formulas import PeriodicKernel, RQKernel
 from .probe import RowByRow, refuse_known_faults
 from .profiles import Profile
 from .safe_forwards import replace_unsafe_parts, scaling_rate
-from .shadow import behaves_as, draw_late_weights, gpytorch, make_shadow, profile_of
+from .shadow import behaves_as, draw_late_weights, gpytorch, make_shadow, profile_of, value_of
 from .stacked import Stacked
 
 # GPyTorch ships no types, so its kernels are annotated with their typed base class.
@@ -74,25 +76,42 @@ def as_covariance(
     require_kernel(kernel)
     if kernel is None:
         return Features()
-    if not frozen and (plain := plain_parameters(kernel, x)) is not None:
-        profile, lengthscale, outputscale = plain
-        outputscale = _one(x.device) if outputscale is None else outputscale
-        return Stationary(profile, lengthscale.reciprocal(), outputscale, None)
+    if traced():
+        from .traceable import is_traceable
+
+        if frozen or not is_traceable(kernel):
+            return _untraced(kernel, x, frozen=frozen, once=once)
+        return _recognise(kernel, x.shape[-1], None, _unit_scale(kernel, x.device), True)
+    if not frozen and (plain := _plain_form(kernel, x)) is not None:
+        return plain
     draw_late_weights(kernel, x)
     if is_limited():
         entries = sum(tensor.numel() for tensor in (*kernel.parameters(), *kernel.buffers()))
         set_aside(entries, x.device, "A float64 copy of the kernel", "Use a smaller kernel.")
     fixed = not once or is_limited() or not _may_be_random(kernel)  # a limit means several tiles
     shadow = make_shadow(kernel, x.device, frozen=frozen, in_eval_mode=fixed)
-    for name, parameter in shadow.named_parameters():
-        # A raw value of −∞ is how GPyTorch stores a variance of 0.
-        values = parameter.detach().clamp_min(0) if "raw_" in name else parameter
-        require_finite(values, f"kernel.{name}", "Reset the kernel's parameters.")
-    covariance = _recognise(shadow, x.shape[-1], None, _one(x.device), fixed)
+    covariance = _recognise(shadow, x.shape[-1], None, _unit_scale(shadow, x.device), fixed)
     if covariance.foreign:
         refuse_known_faults(shadow)
         replace_unsafe_parts(shadow)
     return covariance
+
+
+_untraced = eager(as_covariance)
+
+
+def _unit_scale(kernel: Kernel, device: torch.device) -> Tensor:
+    """The scale that recognition starts from, once the kernel's parameters have been checked."""
+    named = dict(kernel.named_parameters())
+    return _finite_parameters(_one(device), list(named.values()), "\n".join(list(named)))
+
+
+@guard
+def _finite_parameters(later: Tensor, parameters: list[Tensor], names: str) -> None:
+    for name, parameter in zip(names.splitlines(), parameters, strict=True):
+        # A raw value of −∞ is how GPyTorch stores a variance of 0.
+        values = parameter.detach().clamp_min(0) if "raw_" in name else parameter
+        require_finite(values, f"kernel.{name}", "Reset the kernel's parameters.")
 
 
 def describe(kernel: Kernel) -> dict[str, Any]:
@@ -120,9 +139,10 @@ def _recognise(
     is_part: bool = False,
 ) -> Covariance:
     """scale · kernel(x[dims]), where x[dims] has `columns` columns, if that is known."""
-    columns = _check_columns(kernel, columns)
+    columns, own = _chosen_columns(kernel, columns, scale.device)
+    chosen = dims if own is None else own if dims is None else dims[own]
     try:
-        known = _known_form(kernel, columns, dims, scale, fixed)
+        known = _known_form(kernel, columns, chosen, scale, fixed, is_part)
     except _NotPositive:
         if not is_part:
             raise
@@ -153,19 +173,29 @@ def _may_be_random(part: nn.Module) -> bool:
 
 
 def _known_form(
-    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, fixed: bool
+    kernel: Any, columns: int | None, dims: Tensor | None, scale: Tensor, fixed: bool, is_part: bool
 ) -> Covariance | None:
     """Scales and choices of columns are pushed down to the leaves. None for an opaque kernel."""
-    if kernel.active_dims is not None:
-        own = kernel.active_dims.reshape(-1)
-        dims = own if dims is None else dims[own]
+
+    def positive(owner: Any, name: str) -> Tensor:
+        values = value_of(owner, name, scale.device)
+        if is_part and traced() and name in ("outputscale", "variance"):
+            values = values.where(values != 0, 1e-300)  # there is no opaque form to fall back on
+        return _positive(values, name)
+
     *wrappers, base = _layers(kernel)
     for wrapper in wrappers:
-        scale = scale * _positive(wrapper, "outputscale")
+        scale = scale * positive(wrapper, "outputscale")
     if (profile := profile_of(base)) is not None:
-        return Stationary(profile, _positive(base, "lengthscale").reciprocal(), scale, dims)
+        return Stationary(profile, positive(base, "lengthscale").reciprocal(), scale, dims)
+    if behaves_as(base, _kernels.RQKernel):
+        alpha = positive(base, "alpha")[..., None]
+        return RQKernel(positive(base, "lengthscale"), alpha, scale, dims)
+    if behaves_as(base, _kernels.PeriodicKernel):
+        period = positive(base, "period_length")
+        return PeriodicKernel(positive(base, "lengthscale"), period, scale, dims)
     if behaves_as(base, _kernels.LinearKernel):
-        root = scale.sqrt()[..., None, None] * _positive(base, "variance").sqrt()
+        root = scale.sqrt()[..., None, None] * positive(base, "variance").sqrt()
         return Features((FeatureBlock(dims, root),))
     if behaves_as(base, Transformed) and base.kernel is None:
         tiled = functools.partial(Tiles().of_rows, base.features)
@@ -177,7 +207,7 @@ def _known_form(
     if behaves_as(base, FormKernel):
         return base._form(dims, scale)  # type: ignore[no-any-return]
     if behaves_as(base, Categorical):
-        return Levels(base.correlation, scale, dims)
+        return Levels(value_of(base, "correlation", scale.device, torch.sigmoid), scale, dims)
     read = functools.partial(_recognise, columns=columns, dims=dims, fixed=fixed, is_part=True)
     if behaves_as(base, _kernels.AdditiveKernel):
         terms: list[Any] = [read(term, scale=scale) for term in base.kernels]
@@ -198,23 +228,46 @@ def _layers(kernel: Any) -> list[Any]:
     return [kernel, *_layers(kernel.base_kernel)] if scaled else [kernel]
 
 
-def plain_parameters(kernel: Any, x: Tensor) -> tuple[Profile, Tensor, Tensor | None] | None:
-    """The profile, lengthscale and outputscale, if any, of a valid RBF or Matérn kernel.
-
-    They are read without the cost of a stand-in. None for anything else, and for every fault,
-    which the full check then names.
-    """
+def lone_base(kernel: Any, x: Tensor) -> Any:
+    """The RBF or Matérn kernel that this is, or is a scale of, on all columns. Otherwise None."""
     scaled = behaves_as(kernel, _kernels.ScaleKernel)
     base = kernel.base_kernel if scaled else kernel
-    if (profile := profile_of(base)) is None or kernel.active_dims is not None:
+    if profile_of(base) is None or kernel.active_dims is not None:
         return None
-    if base.ard_num_dims not in (None, x.shape[-1]) or (scaled and kernel.ard_num_dims):
+    fits = base.ard_num_dims is None or base.ard_num_dims == x.shape[-1]
+    return base if fits and not (scaled and kernel.ard_num_dims) else None
+
+
+def check_lone_kernel(
+    lengthscale: Tensor,
+    outputscale: Tensor,
+    raw_lengthscale: Tensor,
+    raw_outputscale: Tensor | None,
+) -> None:
+    """What `as_covariance` refuses in such a kernel, for code that holds only its tensors."""
+    if raw_outputscale is None:
+        _finite_parameters(outputscale, [raw_lengthscale], "raw_lengthscale")
+    else:
+        names = "raw_outputscale\nbase_kernel.raw_lengthscale"
+        _finite_parameters(outputscale, [raw_outputscale, raw_lengthscale], names)
+    _positive(outputscale, "outputscale")
+    _positive(lengthscale, "lengthscale")
+
+
+def _plain_form(kernel: Any, x: Tensor) -> Stationary | None:
+    """A valid RBF or Matérn kernel, read without the cost of a stand-in.
+
+    None for anything else, and for every fault, which the full check then names.
+    """
+    if (base := lone_base(kernel, x)) is None:
         return None
-    lengthscale = _plain_value(base, "lengthscale", _kernels.Kernel, x)
-    outputscale = _plain_value(kernel, "outputscale", _kernels.ScaleKernel, x) if scaled else None
-    if lengthscale is None or (scaled and outputscale is None):
+    lengthscale, outputscale = _plain_value(base, "lengthscale", _kernels.Kernel, x), None
+    if base is not kernel:
+        outputscale = _plain_value(kernel, "outputscale", _kernels.ScaleKernel, x)
+    if lengthscale is None or (base is not kernel and outputscale is None):
         return None
-    return profile, lengthscale, outputscale
+    scale = _one(x.device) if outputscale is None else outputscale
+    return Stationary(cast(Profile, profile_of(base)), lengthscale.reciprocal(), scale, None)
 
 
 def _plain_value(kernel: Any, name: str, owner: type, x: Tensor) -> Tensor | None:
@@ -252,14 +305,14 @@ def require_one_output(covariance: Covariance) -> None:
         )
 
 
-def _positive(kernel: Any, name: str) -> Tensor:
-    values: Tensor = getattr(kernel, name)
-    if (bad := (bare := values_of(values)) <= 0).any():
+@guard
+def _positive(values: Tensor, name: str) -> None:
+    if values.numel() and extremes(values)[0] <= 0:
+        bare = values_of(values)
         raise _NotPositive(
-            f"The {first_entry(bare, bad, 'kernel.' + name)}, so the kernel is not positive "
+            f"The {first_entry(bare, bare <= 0, 'kernel.' + name)}, so the kernel is not positive "
             "semi-definite or is undefined. Give it a positive value."
         )
-    return values
 
 
 def _known_psd(kernel: Any) -> bool:
@@ -274,22 +327,29 @@ def _known_psd(kernel: Any) -> bool:
     )
 
 
-def _check_columns(kernel: Any, columns: int | None) -> int | None:
-    """How many of the columns that `kernel` gets it uses."""
+@guard
+def _among_columns(dims: Tensor, columns: int) -> None:
+    if values_of((dims < 0) | (dims >= columns)).any():
+        listed = [int(dim) for dim in values_of(dims).flatten()]
+        raise ValueError(
+            f"kernel has active_dims={listed} but the points have {columns} columns. "
+            f"Use indices from 0 to {columns - 1}."
+        )
+
+
+def _chosen_columns(
+    kernel: Any, columns: int | None, device: torch.device
+) -> tuple[int | None, Tensor | None]:
+    """How many of the columns that `kernel` gets it uses, and which unless it uses all."""
+    dims = None if kernel.active_dims is None else kernel.active_dims.reshape(-1).to(device)
     if columns is None:
-        return None
-    if (dims := kernel.active_dims) is not None:
-        if values_of((dims < 0) | (dims >= columns)).any():
-            listed = [int(dim) for dim in values_of(dims).flatten()]
-            raise ValueError(
-                f"kernel has active_dims={listed} but the points have {columns} columns. "
-                f"Use indices from 0 to {columns - 1}."
-            )
-        columns = int(dims.numel())
+        return None, dims
+    if dims is not None:
+        dims, columns = _among_columns(dims, columns), dims.numel()
     for layer in _layers(kernel):
-        if layer.ard_num_dims not in (None, columns):
+        if layer.ard_num_dims is not None and layer.ard_num_dims != columns:
             raise ValueError(
                 f"kernel has ard_num_dims={layer.ard_num_dims} but it gets {columns} columns. "
                 "Give it one lengthscale a column, or choose columns with active_dims."
             )
-    return columns
+    return columns, dims

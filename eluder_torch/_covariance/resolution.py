@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .._util.checks import as_tensor, extremes
-from .._util.modes import values_of
+from .._util.modes import traced, values_of
+from .._util.operators import guard
 from .forms import Covariance, Scale, select_columns
 
 FAR = 1e5  # lengthscales from the origin, where float32's spacing is about 1% of one
@@ -25,17 +26,41 @@ def require_resolved(
 
     `value` is an argument as the user gave it, whose shape has been checked.
     """
-    dtype = getattr(value, "dtype", None)
-    if dtype not in _NARROW or not (scales := covariance.scales()):
-        return
-    if (points := as_tensor(value, name)).numel() == 0:
+    checked_resolution(torch.empty(0), covariance, value, name, others)
+
+
+def checked_resolution(
+    points: Tensor, covariance: Covariance, value: Any, name: str, others: Iterable[Tensor]
+) -> Tensor:
+    """`require_resolved` as a guard on `points`, which were made from `value`."""
+    if traced() and isinstance(value, np.ndarray):
+        value = as_tensor(value, name)
+    if getattr(value, "dtype", None) in _NARROW and (scales := covariance.scales()):
+        rounded, others = as_tensor(value, name), list(others)
+        rounded = rounded[:, None] if rounded.ndim == 1 else rounded
+        for scale in scales:
+            points = _resolved(points, rounded, others, *scale, name)
+    return points
+
+
+@guard
+def _resolved(
+    later: Tensor,
+    points: Tensor,
+    others: list[Tensor],
+    dims: Tensor | None,
+    rates: Tensor,
+    local: bool,
+    name: str,
+) -> None:
+    if points.numel() == 0:
         return
     least, most = extremes(points)
-    if far := [scale for scale in scales if max(-least, most) * extremes(scale.rates)[1] > FAR]:
-        columns = points.shape[-1] if points.ndim > 1 else 1
-        rows = [values_of(x).reshape(-1, columns).cpu().double() for x in (points, *others)]
-        for scale in far:
-            _require_apart(scale, torch.cat(rows), len(rows[0]), points.dtype, name)
+    if max(-least, most) * extremes(rates)[1] > FAR:
+        rows = [
+            values_of(x).reshape(-1, points.shape[-1]).cpu().double() for x in (points, *others)
+        ]
+        _require_apart(Scale(dims, rates, local), torch.cat(rows), len(rows[0]), points.dtype, name)
 
 
 def _require_apart(scale: Scale, rows: Tensor, count: int, dtype: torch.dtype, name: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._numerics.distance import squared_distance
 from .._numerics.linalg import identity
 from .._util.modes import under_transform, values_of
+from .formulas import periodic_exponents, rational_quadratic
 from .profiles import Profile
 from .shadow import behaves_as, gpytorch, profile_of, to_dense
 
@@ -55,19 +56,17 @@ def _rq_forward(kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **param
     alpha: Tensor = kernel.alpha
     for _ in range((0 if diag else 1) + bool(params.get("last_dim_is_batch"))):
         alpha = alpha[..., None]
-    return torch.exp(-alpha * torch.log1p(s / (2 * alpha)))
+    return rational_quadratic(s, alpha)
 
 
 def _periodic_forward(
     kernel: Any, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any
 ) -> Tensor:
     period, lengthscale = kernel.period_length, kernel.lengthscale
-    # The remainder is exact, so whole periods drop out before anything is rounded.
-    first, second = x1.fmod(period), x2.fmod(period)
     if not diag:
-        first, second = first[..., :, None, :], second[..., None, :, :]
+        x1, x2 = x1[..., :, None, :], x2[..., None, :, :]
         period, lengthscale = period[..., None, :], lengthscale[..., None, :]
-    terms = -2 * ((first - second) * (math.pi / period)).sin().square() / lengthscale
+    terms = periodic_exponents(x1, x2, period, lengthscale)
     by_column = params.get("last_dim_is_batch")
     gram: Tensor = (terms.movedim(-1, -2 if diag else -3) if by_column else terms.sum(-1)).exp()
     return gram

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._util.devices import for_float64
+from .._util.modes import traced
 from .._util.module_copy import ModuleCopy
 from .profiles import GAUSSIAN, MATERN, Profile
 
@@ -34,7 +35,7 @@ def behaves_as(kernel: nn.Module, base: Any) -> bool:
         and kind.forward is base.forward
         and kind.__call__ is base.__call__
         and kind.covar_dist is base.covar_dist
-        and "forward" not in vars(kernel)
+        and "forward" not in kernel.__dict__
     )
 
 
@@ -59,9 +60,8 @@ def make_shadow(
     """
 
     def cast(tensor: Tensor) -> Tensor:
-        dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
         # Always a copy, since a forward pass may update it, as BatchNorm's does.
-        return for_float64(tensor.detach() if frozen else tensor).to(device, dtype, copy=True)
+        return widened(tensor.detach() if frozen else tensor, device, copy=True)
 
     shadow = ModuleCopy(module, swap or cast, lambda s: _frozen_script(s, device) if frozen else s)
     # Under dropout or batch statistics, features are no function of the point, and no bound holds.
@@ -69,6 +69,33 @@ def make_shadow(
         if not isinstance(part, gpytorch.Module):
             part.training = False
     return shadow.root
+
+
+def value_of(
+    kernel: Any, name: str, device: torch.device, transform: Callable[..., Tensor] | None = None
+) -> Tensor:
+    """A stand-in's value. Traced code has no stand-in, and widens the user's raw parameter here.
+
+    `transform` is for a parameter that has no constraint.
+    """
+    if not traced():
+        return getattr(kernel, name)  # type: ignore[no-any-return]
+    raw = widened(getattr(kernel, f"raw_{name}"), device)
+    if transform is not None:
+        return transform(raw)
+    constraint, kinds = getattr(kernel, f"raw_{name}_constraint"), gpytorch.constraints
+    if isinstance(constraint, kinds.Positive) or not constraint.enforced:
+        return constraint.transform(raw)  # type: ignore[no-any-return]
+    lower, upper = widened(constraint.lower_bound, device), widened(constraint.upper_bound, device)
+    free: Callable[[Tensor], Tensor] = constraint._transform
+    if isinstance(constraint, kinds.LessThan):
+        return upper - free(-raw)
+    return lower + free(raw) * (1 if isinstance(constraint, kinds.GreaterThan) else upper - lower)
+
+
+def widened(tensor: Tensor, device: torch.device, *, copy: bool = False) -> Tensor:
+    dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+    return for_float64(tensor).to(device, dtype, copy=copy)
 
 
 def _frozen_script(source: nn.Module, device: torch.device) -> nn.Module:

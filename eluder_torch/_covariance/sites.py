@@ -11,12 +11,31 @@ from torch import Tensor
 from .._numerics.distance import ROUNDOFF
 from .._util.checks import broadcast_batches
 from .._util.modes import values_of
+from .._util.operators import guard
 from .envelope import Envelope, column_mask, unbounded_along
 from .forms import Covariance, Scale, described, select_columns
 from .profiles import Profile
 
 EARTH_RADIUS = 6371.0088  # the mean radius, in km
 _DEGREE = math.pi / 180
+
+
+@guard
+def _latitudes(degrees: Tensor) -> None:
+    if (bad := (bare := values_of(degrees)).abs() > 90 + 1e-9).any():
+        raise ValueError(
+            f"A point has the latitude {bare[bad][0]:g}, outside -90 to 90. Pass degrees, "
+            "with latitude first; active_dims=[1, 0] swaps the columns."
+        )
+
+
+@guard
+def _row_numbers(x: Tensor, last: int) -> None:
+    if (bad := (bare := values_of(x)) != bare.round().clamp(0, last)).any():
+        raise ValueError(
+            f"A point is {bare[bad][0]:.10g}, which is not a row of the Precomputed matrix. "
+            f"Pass whole numbers from 0 to {last}; on a Box, give that column levels."
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +66,7 @@ class Spherical(Covariance):
                 f"kernel (Geographic) gets {x.shape[-1]} columns. Pass latitude and longitude in "
                 "degrees, or choose those two columns with active_dims."
             )
-        latitude, longitude = x.unbind(-1)
-        if (bad := (bare := values_of(latitude)).abs() > 90 + 1e-9).any():
-            raise ValueError(
-                f"A point has the latitude {bare[bad][0]:g}, outside -90 to 90. Pass degrees, "
-                "with latitude first; active_dims=[1, 0] swaps the columns."
-            )
+        latitude, longitude = _latitudes(x[..., 0]), x[..., 1]
         to_pole = 90 - latitude.abs()
         cosine = torch.where(to_pole < 45, (to_pole * _DEGREE).sin(), (latitude * _DEGREE).cos())
         return latitude, cosine, longitude - 360 * (longitude / 360).round()
@@ -116,12 +130,7 @@ class Tabulated(Covariance):
                 f"kernel (Precomputed) gets {x.shape[-1]} columns. Pass row numbers in one column, "
                 f"such as torch.arange({last + 1}), or choose that column with active_dims."
             )
-        if (bad := (bare := values_of(x)) != bare.round().clamp(0, last)).any():
-            raise ValueError(
-                f"A point is {bare[bad][0]:.10g}, which is not a row of the Precomputed matrix. "
-                f"Pass whole numbers from 0 to {last}; on a Box, give that column levels."
-            )
-        return x[..., 0].long()
+        return _row_numbers(x, last)[..., 0].long()
 
     def matrix(self, x1: Tensor, x2: Tensor | None = None) -> Tensor:
         left, right = self._rows(x1), self._rows(x1 if x2 is None else x2)

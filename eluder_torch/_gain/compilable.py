@@ -1,30 +1,55 @@
-"""The switch between a gain's eager code and the operator that torch.compile sees."""
+"""The entrance to a gain under torch.compile and torch.export, which trace its eager code."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
 
-from . import operator  # noqa: F401  (an exported program needs it to be registered)
+from .._util.checks import result_dtype
+from .._util.modes import eager, nested_forward_mode, traced
+from .._util.operators import guard, once_differentiable
 
 P = ParamSpec("P")
 
 
 def compilable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Under torch.compile, call this function of points and a `kernel` through the operator."""
-    path = f"{function.__module__}:{function.__name__}"
-    parameters = inspect.signature(function).parameters.values()
-    positional = tuple(each.name for each in parameters if each.kind != each.KEYWORD_ONLY)
+    """Let the compiler trace this function of points, whose `kernel` is passed by name."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        if not torch.compiler.is_compiling():
+        if not traced():
             return function(*args, **kwargs)
-        from . import tracing  # which loads the compiler, and that takes seconds
+        from .._covariance.traceable import is_traceable
 
-        return tracing.call(function, path, positional, args, kwargs)
+        if kwargs.get("kernel") is not None and not is_traceable(kwargs["kernel"]):
+            return _with_unrecognised_kernel(function, args, kwargs)
+        if nested_forward_mode():  # in which the compiler fails on a product with a number
+            return eager(function)(*args, **kwargs)
+        try:
+            return once_differentiable(function(*args, **kwargs))
+        except ValueError as error:
+            if not (torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], Tensor)):
+                raise
+            # A fault in shapes shows while tracing, where the compiler would report it as its own.
+            result = args[0].new_zeros(args[0].shape[:-2], dtype=result_dtype(args[0]))
+            return _refused(result, error.args[0])
 
     return wrapper
+
+
+@guard
+def _refused(result: Tensor, message: str) -> None:
+    raise ValueError(message)
+
+
+@eager
+def _with_unrecognised_kernel(function: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+    """With fullgraph=True, the compiler's error shows this name."""
+    if traced():  # the compiler has left off here, but export cannot
+        raise NotImplementedError(
+            f"kernel ({type(kwargs['kernel']).__name__}) holds a part that cannot be exported. Use "
+            "RBF, Matérn, RQ, periodic or linear kernels, and pass a network's output as x."
+        )
+    return function(*args, **kwargs)

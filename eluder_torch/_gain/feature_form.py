@@ -1,4 +1,4 @@
-"""Gain of explicit features. Rows arrive divided by the square root of their noise."""
+"""Check explicit features, condition them on what is given, and find their increments."""
 
 import math
 
@@ -7,40 +7,59 @@ from torch import Tensor
 
 from .._numerics.linalg import identity, log_pivots, ridge_root, solve_lower
 from .._posterior.precision import check_precision, feature_error
-from .._util.checks import broadcast_batches, extremes
-from .._util.memory import require_memory
-from .._util.modes import values_of
-from .fused_features import Scaling, gram_gain, safe_trace
+from .._util.checks import broadcast_batches, result_dtype
+from .._util.memory import within_memory
+from .._util.modes import needs_graph, traced, under_transform
+from .._util.operators import guard, opaque
 from .logdet import Method, logdet1p
+from .rows import Rows, safe_trace, tall, traces_of
 
 
-def traces_of(rows: Tensor) -> tuple[float, float]:
-    """The least and the greatest Σ‖row‖² in the batch."""
-    norms = torch.linalg.vector_norm(values_of(rows), dim=(-2, -1), dtype=torch.float64)
-    least, most = extremes(norms)
-    return least * least, most * most
-
-
-def require_feature_memory(rows: Tensor, batch: tuple[int, ...], seen: int) -> None:
+def within_feature_memory(rows: Tensor, batch: tuple[int, ...], seen: int) -> Tensor:
     count, dims = rows.shape[-2] + seen, rows.shape[-1]
-    require_memory(
-        math.prod(batch) * (3 * rows.shape[-2] * dims + 4 * min(count, dims) ** 2),
-        rows.device,
-        f"The gain of x with shape {tuple(rows.shape)}",
-        "Pass fewer points or features, or split the batch.",
-    )
+    entries = math.prod(batch) * (3 * rows.shape[-2] * dims + 4 * min(count, dims) ** 2)
+    remedy = "Pass fewer points or features, or split the batch."
+    return within_memory(rows, entries, "The gain of x with shape {shape}", [], remedy)
 
 
-def _check(rows: Tensor, given: Tensor, strict: bool) -> None:
-    batch = broadcast_batches(x=rows.shape[:-2], given=given.shape[:-2])
-    require_feature_memory(rows, batch, given.shape[-2])
-    trace = traces_of(rows)[1] + traces_of(given)[1]
+def _check_trace(trace: float, count: int, strict: bool) -> None:
     if not trace < 1e300:
         raise ValueError(
             f"‖x‖²/noise reaches {trace:.3g}, which overflows float64. Rescale x or raise noise."
         )
-    count = rows.shape[-2] + given.shape[-2]
     check_precision(feature_error(trace), points=count if strict else None)
+
+
+@guard
+def _resolved_rows(rows: Tensor, given: Tensor, strict: bool) -> None:
+    trace = traces_of(rows)[1] + traces_of(given)[1]
+    _check_trace(trace, rows.shape[-2] + given.shape[-2], strict)
+
+
+def whitened_rows(
+    x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, strict: bool
+) -> Tensor:
+    """Checked float64 rows whose inner products are the covariances of x over its noise."""
+    rows, seen = x * noise.rsqrt(), given * given_noise.rsqrt()
+    batch = broadcast_batches(x=rows.shape[:-2], given=seen.shape[:-2])
+    rows = within_feature_memory(rows, batch, seen.shape[-2])
+    rows = _conditioned(_resolved_rows(rows, seen, strict), seen)
+    return rows if rows.shape[:-2] == batch else rows.expand(*batch, -1, -1)
+
+
+def as_rows(x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, strict: bool) -> Rows:
+    """The same, but narrow rows with a constant noise stay as they are. Nothing is given them."""
+    if x.dtype == torch.float64 or noise.shape != (1, 1) or needs_graph(noise):
+        rows, level = whitened_rows(x, noise, given, given_noise, strict), 1.0
+        if under_transform() and traced():
+            return Rows(rows, level, 0.0, math.inf)
+        least, most = traces_of(rows)
+    else:
+        rows, level = within_feature_memory(x, x.shape[:-2], 0), noise.item()
+        least, most = (trace / level for trace in traces_of(rows))
+        _check_trace(most, x.shape[-2], strict)
+        rows = rows.clone() if needs_graph(rows) else rows
+    return Rows(rows, level, least / min(rows.shape[-2:]), most)
 
 
 def _conditioned(rows: Tensor, given: Tensor) -> Tensor:
@@ -63,36 +82,29 @@ def _ridge_residuals(rows: Tensor, given: Tensor) -> Tensor:
     return padded - (padded @ basis) @ basis.mT
 
 
-def _tall(rows: Tensor) -> Tensor:
-    return rows if rows.shape[-2] >= rows.shape[-1] else rows.mT  # the cheaper Gram matrix
-
-
-def qr_gain(rows: Tensor) -> Tensor:
-    """The gain with nothing given. It is accurate for any rows, and reads no value."""
-    tall = _tall(rows)
-    return log_pivots(ridge_root(tall).mT, tall.square().sum(-2)).sum(-1)
-
-
-def feature_gain(rows: Tensor, given: Tensor, method: Method, *, strict: bool = False) -> Tensor:
-    _check(rows, given, strict)
-    rows = _conditioned(rows, given)
-    tall, (least, trace) = _tall(rows), traces_of(rows)
-    scaling = Scaling(1.0, False, least / tall.shape[-1], trace)
-    if method == "auto" and (gain := gram_gain(rows, scaling, qr_gain)) is not None:
-        return gain
-    well_conditioned = trace <= safe_trace(rows.dtype)
-    if method == "qr" or (method == "auto" and not well_conditioned):
-        return qr_gain(rows)
-    if not well_conditioned:
+def feature_gram_gain(rows: Tensor, trace: float, method: Method) -> Tensor:
+    """The gain of whitened rows from their smaller Gram matrix, in plain operations."""
+    rows = tall(rows)
+    if trace > safe_trace(rows.dtype):
         # A constant rotation changes no derivative. This one leaves the Gram matrix nearly
         # diagonal, so that its large entries cannot swamp its small eigenvalues.
-        tall = tall @ torch.linalg.svd(tall.detach(), full_matrices=False).Vh.mT
-    return logdet1p(tall.mT @ tall, method)
+        rows = rows @ torch.linalg.svd(rows.detach(), full_matrices=False).Vh.mT
+    return logdet1p(rows.mT @ rows, method)
 
 
-def feature_increments(rows: Tensor, given: Tensor, *, strict: bool = False) -> Tensor:
-    _check(rows, given, strict)
-    return qr_increments(_conditioned(rows, given))
+def empty_gain(*arguments: object) -> Tensor:
+    """A tensor like the gain that an operator finds from these matrices, the points first."""
+    matrices = [each for each in arguments if isinstance(each, Tensor)]
+    batch = broadcast_batches(**{str(i): each.shape[:-2] for i, each in enumerate(matrices)})
+    return matrices[0].new_empty(batch, dtype=result_dtype(matrices[0]))
+
+
+@opaque(lambda x, *rest: x.new_empty(*empty_gain(x, *rest).shape, x.shape[-2]))
+def feature_increments(
+    x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, strict: bool
+) -> Tensor:
+    """The increments of features. Each noise is a column, with one entry or one for each row."""
+    return qr_increments(whitened_rows(x, noise, given, given_noise, strict))
 
 
 def qr_increments(rows: Tensor) -> Tensor:

@@ -1,20 +1,18 @@
 """Information gain and its increments, as functions."""
 
-import math
-
 from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._util.checks import TensorLike, require_choice
 from .._util.devices import hands_back
-from .._util.memory import require_memory
-from .._util.modes import needs_graph, values_of
+from .._util.modes import traced
 from .compilable import compilable
-from .feature_form import feature_gain, feature_increments
-from .fused import fused_gain, small_gain
+from .feature_form import feature_increments
 from .kernel_form import kernel_gain
 from .logdet import METHODS, Method
+from .lone_kernel import is_lone, lone_gain
 from .padding import check_padded_request, unpacked
+from .paths import feature_gain, solve
 from .request import GainRequest, check_request
 
 
@@ -33,8 +31,9 @@ def information_gain(
     """Return log det(I + K/noise) in nats: twice the mutual information of a Gaussian process.
 
     K is the kernel's covariance of `x`, after conditioning on `given`. The value is exact up to
-    float64 rounding, and is refused if that may exceed 0.001 nats a point. It is differentiable in
-    the points, the kernel's parameters and the noise. Batch dimensions broadcast.
+    rounding, and is refused if that may exceed 0.001 nats a point. The work is done in float64,
+    except on float32 features where it is measured to be within 2·10⁻⁵ of that. It is
+    differentiable in the points, the kernel's parameters and the noise. Batch dimensions broadcast.
 
     Args:
         x: Points, shape (..., n, d). A vector is n points on a line.
@@ -62,9 +61,9 @@ def information_gain(
     require_choice(method, "method", METHODS)
     if mask is None:
         alone = given is None and given_noise is None and method == "auto"
-        if alone and (gain := small_gain(x, kernel, noise)) is not None:
-            return gain
-        request, dtype = check_request(x, kernel, noise, given, given_noise)
+        if alone and traced() and is_lone(x, kernel, noise):
+            return lone_gain(x, kernel, noise)  # type: ignore[arg-type]
+        request, dtype = check_request(x, kernel, noise, given, given_noise, narrow=alone)
     else:
         request, dtype, _ = check_padded_request(x, kernel, noise, given, given_noise, mask)
     return gain_of(request, method).to(dtype)
@@ -111,52 +110,39 @@ def gain_increments(
 
 
 def gain_of(request: GainRequest, method: Method = "auto") -> Tensor:
-    """The gain of a checked request, in float64."""
-    batch = request.batch_shape()
-    if request.x.shape[-2] == 0 or 0 in batch:
-        return _no_increments(request, batch).sum(-1)
+    """The gain of a checked request, in float64 unless its points are narrower."""
+    if _is_empty(request):
+        return _no_increments(request).sum(-1)
     if request.covariance.explicit:
-        return feature_gain(*_whitened_rows(request), method, strict=request.strict).expand(batch)
-    _require_gram_memory(request, batch)
-    fused = fused_gain(request, batch) if method == "auto" else None
-    return kernel_gain(request, method).expand(batch) if fused is None else fused
+        gain = feature_gain(*_features(request), method, request.strict)
+    else:
+        gain, _ = solve(request, method, tracing=traced())
+    return gain if gain.shape == request.batch else gain.expand(request.batch)
 
 
 def increments_of_points(request: GainRequest) -> Tensor:
     """The increments of a checked request, in float64."""
-    batch, count = request.batch_shape(), request.x.shape[-2]
-    if count == 0 or 0 in batch:
-        return _no_increments(request, batch)
+    count = request.x.shape[-2]
+    if _is_empty(request):
+        return _no_increments(request)
     if request.covariance.explicit:
-        increments = feature_increments(*_whitened_rows(request), strict=request.strict)
+        increments = feature_increments(*_features(request), request.strict)
     else:
-        _require_gram_memory(request, batch)
         increments = kernel_gain(request, None).unflatten(-1, (count, -1)).sum(-1)
-    return increments.expand(*batch, count)
+    return increments.expand(*request.batch, count)
 
 
-def _no_increments(request: GainRequest, batch: tuple[int, ...]) -> Tensor:
+def _is_empty(request: GainRequest) -> bool:
+    return any(size == 0 for size in (*request.batch, request.x.shape[-2]))
+
+
+def _no_increments(request: GainRequest) -> Tensor:
     # Derived from x, so that backward() works on an empty set too.
-    return request.x.sum(-1).expand(*batch, request.x.shape[-2])
+    return request.x.sum(-1).expand(*request.batch, request.x.shape[-2])
 
 
-def _whitened_rows(request: GainRequest) -> tuple[Tensor, Tensor]:
-    return (
-        request.covariance.embed(request.x) * request.noise.rsqrt()[..., None],
-        request.covariance.embed(request.given) * request.given_noise.rsqrt()[..., None],
-    )
-
-
-def _require_gram_memory(request: GainRequest, batch: tuple[int, ...]) -> None:
-    outputs = request.covariance.outputs
-    new, seen = outputs * request.x.shape[-2], outputs * request.given.shape[-2]
-    entries = math.prod(batch) * new * (new + 2 * seen)
-    entries += math.prod(request.given.shape[:-2]) * seen**2
-    copies = 8 if needs_graph(request.x, request.noise) else 4
-    copies *= values_of(request.x).numel() // request.x.numel()  # the sets that vmap hides
-    require_memory(
-        copies * entries,
-        request.x.device,
-        f"The gain of x with shape {tuple(request.x.shape)} and {seen} given rows",
-        "Pass fewer points, split the batch, or use explicit features with kernel=None.",
-    )
+def _features(request: GainRequest) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The features of x and of the given points, each with its noise as a column."""
+    embed = request.covariance.embed
+    x = embed(request.x) if request.x.dtype == request.given.dtype else request.x  # or is narrow
+    return x, request.noise[..., None], embed(request.given), request.given_noise[..., None]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from .._numerics.blocks import inverse, one_batch
+from .._numerics.distance import TRACED_UP_TO
 from .._numerics.linalg import diagonal, identity, log_pivots, plus_identity
-from .._util.modes import under_transform
+from .._util.modes import surely_at_most, traced, under_transform
+from .._util.operators import opaque
 
 Method = Literal["auto", "slogdet", "cholesky", "qr"]
 METHODS = get_args(Method)
@@ -52,7 +54,14 @@ def increments_of(excess: Tensor) -> Tensor:
 def logdet1p(excess: Tensor, method: Method) -> Tensor:
     """log det(I + excess)."""
     # Under vmap LU would be batched, which can hang, and our own backward pass has no jvp.
-    if under_transform() or (diagonal(excess).amax(-1) < TINY).any():
+    if under_transform() or (traced() and surely_at_most(excess.numel(), TRACED_UP_TO)):
+        return increments_of(excess).sum(-1)
+    return _logdet1p(excess, method)
+
+
+@opaque(lambda excess, _: excess.new_empty(excess.shape[:-2]))
+def _logdet1p(excess: Tensor, method: Method) -> Tensor:
+    if (diagonal(excess).amax(-1) < TINY).any():
         return increments_of(excess).sum(-1)
     if method == "auto":
         method = "slogdet" if excess.ndim == 2 and len(excess) <= _SLOGDET_UP_TO else "cholesky"

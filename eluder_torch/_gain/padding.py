@@ -2,7 +2,6 @@
 
 import math
 import reprlib
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,12 +9,13 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._util.checks import TensorLike, as_points, as_tensor, broadcast_batches
-from .._util.modes import values_of
+from .._util.modes import traced, values_of
 from .request import GainRequest, check_request
 
 
 def as_mask(mask: TensorLike, points: Tensor, name: str) -> Tensor:
     """Return a boolean (..., n) whose batch broadcasts with that of `points` (..., n, d)."""
+    mask = torch.as_tensor(mask) if traced() else mask
     flags = as_tensor(mask, "mask").to(points.device)
     dtype = mask.dtype if isinstance(mask, Tensor) else np.asarray(mask).dtype
     if flags.numel() and not (dtype is torch.bool or dtype is np.dtype(bool)):
@@ -42,7 +42,8 @@ def check_padded_request(
 ) -> tuple[GainRequest, torch.dtype, Tensor]:
     """`check_request` with each set's rows moved to the front, and cut to the longest set.
 
-    So no number depends on how much padding there was. Also returns the mask.
+    So no number depends on how much padding there was. Traced code cannot know the longest set,
+    and keeps every row. Also returns the mask.
     """
     points = as_tensor(x, "x")
     points = points[:, None] if points.ndim == 1 else points
@@ -57,25 +58,30 @@ def check_padded_request(
 
 
 def _packed(request: GainRequest, kept: Tensor) -> GainRequest:
-    request.batch_shape()  # names the arguments whose batches do not fit
-    longest = int(values_of(kept).sum(-1).max()) if kept.numel() else 0
+    longest = kept.shape[-1] if kept.numel() else 0
+    if longest and not traced():
+        longest = int(values_of(kept).sum(-1).max())
     order = kept.sort(descending=True, stable=True).indices[..., :longest]
     used = kept.gather(-1, order)
     x, noise = _taken(request.x.mT, order[..., None, :]).mT, request.noise
     if noise.shape[-1] > 1:
         noise = _taken(noise, order)
-    if not values_of(used).all():
+    if longest and (traced() or not values_of(used).all()):
         # A row of infinite noise adds nothing. It repeats a real row, where the kernel is defined.
-        rows = values_of(x.where(used[..., None], math.nan)).flatten(0, -2)
-        real = rows[~rows[:, 0].isnan()][:1]
-        stand_in = x.detach()[..., :1, :].where(used[..., :1, None], real if len(real) else 0.0)
+        first, filled = x.detach()[..., :1, :], used[..., :1, None]
+        firsts = first.where(filled, math.nan)
+        rows = (firsts if traced() else values_of(firsts)).flatten(0, -2)
+        real = rows[rows[:, 0].isnan().int().argmin(0, keepdim=True)].nan_to_num()
+        stand_in = first.where(filled, real)
         x, noise = x.where(used[..., None], stand_in), noise.where(used, math.inf)
-    return replace(request, x=x, noise=noise)
+    return GainRequest(
+        request.covariance, x, noise, request.given, request.given_noise, strict=True
+    )
 
 
 def _taken(values: Tensor, places: Tensor) -> Tensor:
     """values[..., places], with the other dimensions broadcast."""
-    batch = np.broadcast_shapes(values.shape[:-1], places.shape[:-1])
+    batch = broadcast_batches(x=values.shape[:-1], mask=places.shape[:-1])
     return values.expand(*batch, -1).gather(-1, places.expand(*batch, -1))
 
 

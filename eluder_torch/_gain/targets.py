@@ -1,18 +1,16 @@
 """The information that a design gives about a set of target points."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from .._covariance.forms import Covariance
 from .._covariance.recognise import Kernel
-from .._covariance.resolution import require_resolved
+from .._covariance.resolution import checked_resolution
 from .._util.checks import TensorLike, as_noise, as_points_like, broadcast_batches
 from .._util.devices import hands_back
 from .compilable import compilable
 from .functional import gain_of
-from .request import check_request
+from .request import GainRequest, check_request
 
 
 def as_targets(
@@ -27,7 +25,7 @@ def as_targets(
     points = as_points_like(targets, "targets", like, "the design", batched=batched)
     if points.shape[-2] == 0:
         raise ValueError("targets is empty. Pass the points whose values matter, one a row.")
-    require_resolved(covariance, targets, "targets", [like])
+    points = checked_resolution(points, covariance, targets, "targets", [like])
     if target_noise is not None:
         return points, as_noise(target_noise, "target_noise", points, batched=batched)
     total = covariance.diagonal(points).sum(-1, keepdim=True)
@@ -82,9 +80,12 @@ def target_gain(
         target_noise=aim_noise.shape[:-1],
     )
     parts = ((request.given, request.given_noise), (aims, aim_noise))
-    knowing_targets = replace(
-        request,
+    knowing_targets = GainRequest(
+        request.covariance,
+        request.x,
+        request.noise,
         given=torch.cat([points.expand(*batch, -1, -1) for points, _ in parts], -2),
         given_noise=torch.cat([var.expand(*batch, points.shape[-2]) for points, var in parts], -1),
+        strict=True,
     )
     return (gain_of(request) - gain_of(knowing_targets)).to(dtype)

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._numerics.distance import ROUNDOFF
-from .._numerics.linalg import identity, plus_identity, require_psd, ridge_root, solve_lower
+from .._numerics.linalg import checked_psd, identity, plus_identity, ridge_root, solve_lower
 from .._posterior.precision import check_precision
 from .._posterior.square_root import absorb_in_blocks
 from .._util.checks import TensorLike, broadcast_batches
 from .._util.devices import hands_back
-from .._util.memory import require_memory
+from .._util.memory import within_memory
 from .._util.modes import values_of
+from .._util.operators import guard
 from .compilable import compilable
 from .request import GainRequest, check_request
 from .targets import as_targets
@@ -24,6 +25,7 @@ from .targets import as_targets
 def variance_gain(
     x: TensorLike,
     targets: Tensor,
+    *,
     kernel: Kernel | None,
     noise: TensorLike,
     given: TensorLike | None,
@@ -36,7 +38,7 @@ def variance_gain(
 
 def variance_increments(request: GainRequest, targets: Tensor, *, each: bool) -> Tensor:
     """log(variance before/after), for all of x together or with `each` point by point."""
-    batch = broadcast_batches(x=request.batch_shape(), targets=targets.shape[:-2])
+    batch = broadcast_batches(x=request.batch, targets=targets.shape[:-2])
     parts = (request.given, request.given_noise), (request.x, request.noise)
     points = torch.cat([p.expand(*batch, -1, -1) for p, _ in parts], -2)
     scales = torch.cat([n.rsqrt().expand(*batch, p.shape[-2]) for p, n in parts], -1)
@@ -45,19 +47,22 @@ def variance_increments(request: GainRequest, targets: Tensor, *, each: bool) ->
     explicit = 0 < features <= max(count, 1024)
     side = features if explicit else outputs * count
     entries = 6 * math.prod(batch) * side * (side + outputs * (count + targets.shape[-2]))
-    what = f"The variance at {targets.shape[-2]:,} targets after {count:,} points"
-    require_memory(entries, points.device, what, "Pass fewer targets, or split the batch.")
+    what, counts = "The variance at {:,} targets after {:,} points", [targets.shape[-2], count]
+    points = within_memory(points, entries, what, counts, "Pass fewer targets, or split the batch.")
 
     sizes = list(range(seen, count + 1)) if each else [seen, count]
     totals = _on_features if explicit else _on_gram
-    variances = totals(request, points, scales, targets, sizes)
+    steps = -_reducible(totals(request, points, scales, targets, sizes)).log().diff()
+    return steps if each else steps[..., 0]
+
+
+@guard
+def _reducible(variances: Tensor) -> None:
     if not values_of(variances[..., 0] > 0).all():
         raise ValueError(
             "The variance at the targets is 0 before any point is added, so none can lower it. "
             "Pass targets at which the kernel is not 0."
         )
-    steps = -variances.log().diff()
-    return steps if each else steps[..., 0]
 
 
 def _on_features(
@@ -91,15 +96,23 @@ def _on_gram(
     scales = scales.repeat_interleave(covariance.outputs, -1)
     gram = covariance.matrix(points) * scales[..., :, None] * scales[..., None, :]
     if not covariance.known_psd:
-        require_psd(gram)
+        gram = checked_psd(gram, None)
     lower, failed = torch.linalg.cholesky_ex(plus_identity(gram))
-    if values_of(failed).any():
-        raise ValueError("noise is too small for float64 beside the kernel's variance. Raise it.")
     explained = solve_lower(lower, covariance.matrix(points, targets) * scales[..., None])
     removed = torch.nn.functional.pad(explained.square().sum(-1).cumsum(-1), (1, 0))
     prior = covariance.diagonal(targets).sum(-1, keepdim=True)
-    variances = prior - removed[..., [covariance.outputs * size for size in sizes]]
+    variances = prior - torch.stack([removed[..., covariance.outputs * s] for s in sizes], -1)
     floor = ((gram.shape[-1] + 16) * ROUNDOFF + covariance.lost_on_whole_sets) * prior
+    count = points.shape[-2] + targets.shape[-2] if request.strict else None
+    return _resolved_variances(variances, floor.expand_as(variances), failed, count)
+
+
+@guard
+def _resolved_variances(
+    variances: Tensor, floor: Tensor, failed: Tensor, count: int | None
+) -> None:
+    if values_of(failed).any():
+        raise ValueError("noise is too small for float64 beside the kernel's variance. Raise it.")
     # The relative error of a variance is the error of its logarithm.
     error = values_of(floor / variances.maximum(floor)).nan_to_num().max().item()
     if error >= 1:
@@ -107,5 +120,4 @@ def _on_gram(
             "noise is too small for float64: the variance that is left at the targets is lost in "
             "the rounding of the kernel's own. Raise noise."
         )
-    check_precision(error, points=points.shape[-2] + targets.shape[-2] if request.strict else None)
-    return variances
+    check_precision(error, points=count)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, get_args
 
 import torch
@@ -10,25 +11,27 @@ from torch import Tensor, nn
 from .._covariance.recognise import Kernel, require_kernel
 from .._dimension.width import width_unit
 from .._gain.compilable import compilable
-from .._gain.feature_form import qr_gain, qr_increments, require_feature_memory, traces_of
+from .._gain.feature_form import qr_increments, within_feature_memory
 from .._gain.functional import gain_increments, information_gain
-from .._gain.fused_features import Scaling, gram_gain, safe_trace
 from .._gain.padding import as_mask
+from .._gain.paths import solve
+from .._gain.rows import Rows, traces_of
 from .._posterior.precision import RESOLVED_TRACE
 from .._util.checks import (
     TensorLike,
     as_number,
     as_scale,
     as_tensor,
+    finite,
     require_choice,
-    require_finite,
     require_flag,
     result_dtype,
 )
 from .._util.devices import KeepsFloat64, hands_back
 from .._util.errors import warn
 from .._util.late import LateChecks, checks_late
-from .._util.modes import eager, queues_work, under_transform
+from .._util.modes import eager, queues_work, traced, under_transform
+from .._util.operators import opaque
 from .features import Normalize, normalized
 from .ranks import GatherRows, world_size
 
@@ -180,13 +183,19 @@ def _gain_loss(
     gather: bool,
 ) -> Tensor:
     rows, kept, dtype = _batch(features, mask, gather)
-    noise = noise * (max(rows.shape[-2], 1) / _NOMINAL_ROWS)
+    level = as_tensor(noise, "noise") * max(rows.shape[-2], 1) / _NOMINAL_ROWS
     # The noise may have been set to anything since the constructor checked it.
-    if kernel is None and rows.numel() and isinstance(noise, float) and noise > 0:
-        return -_watched(_gain_of_features(rows, kept, normalize, noise)).to(dtype)
+    if _is_bare(rows, kernel) and isinstance(noise, float) and noise > 0:
+        return -_gain_of_features(rows, kept, normalize, level).to(dtype)
     rows = _normalized(_checked(rows), kept, normalize)
-    level = noise if kept is None or not kept.numel() else noise * _filled(kept).expand(kept.shape)
+    if kept is not None and kept.numel():
+        level = level * _filled(kept).expand(kept.shape)
     return -information_gain(rows, kernel=kernel, noise=level, mask=kept).to(dtype)
+
+
+def _is_bare(rows: Tensor, kernel: Kernel | None) -> bool:
+    """Whether the rows are the features. Compiled transforms trace the general gain in any case."""
+    return kernel is None and rows.numel() > 0 and not (under_transform() and traced())
 
 
 def _filled(kept: Tensor) -> Tensor:
@@ -208,14 +217,18 @@ def _soft_count(
     gather: bool,
 ) -> Tensor:
     (rows, kept, dtype), noise = _batch(features, mask, gather), width_unit(epsilon, radius)
-    if kernel is None and rows.numel() and _skips_checks(rows, normalize, noise):
-        rows = _whitened_or_nan(_normalized(rows, kept, normalize), noise)
-        increments = _watched(qr_increments(rows))
+    if _is_bare(rows, kernel) and _skips_checks(rows, normalize, noise):
+        increments = _unread_increments(_whitened_or_nan(_normalized(rows, kept, normalize), noise))
     else:
         rows = _normalized(_checked(rows), kept, normalize)
         increments = gain_increments(rows, kernel=kernel, noise=noise, mask=kept)
     counts = torch.sigmoid(increments.expm1().clamp_min(1e-300).log() / temperature)
     return (counts if kept is None else counts * kept).sum(-1).to(dtype)
+
+
+@opaque(lambda rows: rows.new_empty(rows.shape[:-1]))
+def _unread_increments(rows: Tensor) -> Tensor:
+    return _watched(qr_increments(rows))
 
 
 def _batch(
@@ -243,8 +256,7 @@ def _batch(
 
 
 def _checked(rows: Tensor) -> Tensor:
-    require_finite(rows, "features", "Check the network's weights, and that input.")
-    return rows
+    return finite(rows, "features", "Check the network's weights, and that input.")
 
 
 def _normalized(rows: Tensor, kept: Tensor | None, normalize: Normalize) -> Tensor:
@@ -298,29 +310,31 @@ def _warn_if_nan(value: float) -> None:
         )
 
 
-def _gain_of_features(x: Tensor, kept: Tensor | None, normalize: Normalize, noise: float) -> Tensor:
+@opaque(lambda x, *_: x.new_empty(x.shape[:-2], dtype=result_dtype(x)))
+def _gain_of_features(
+    x: Tensor, kept: Tensor | None, normalize: Normalize, noise: Tensor
+) -> Tensor:
+    rows = _as_rows(x, kept, normalize, noise.item())
+    if rows.trace > RESOLVED_TRACE:  # which the public function warns of, or refuses
+        gain = information_gain(replace(rows, noise=1.0).whitened(), noise=rows.noise)
+    else:
+        gain, _ = solve(rows)
+    return _watched(gain).to(result_dtype(x))
+
+
+def _as_rows(x: Tensor, kept: Tensor | None, normalize: Normalize, noise: float) -> Rows:
     """Normalised rows bound their Gram matrix, so a safe path is chosen without reading them."""
     unread = _skips_checks(x, normalize, noise)
-    # Then the fast path normalises.
-    unit_rows = normalize == "rows" and x.dtype != torch.float64 and kept is None
-    require_feature_memory(x, x.shape[:-2], 0)
+    x = within_feature_memory(x, x.shape[:-2], 0)
     x = x if unread else _checked(x)
+    unit = normalize == "rows" and x.dtype != torch.float64 and kept is None
     if kept is not None:  # a padded set gets the energy of a full one
         x = _normalized(x, kept, normalize) * _filled(kept).rsqrt()[..., None]
-    elif not (unit_rows or normalize == "none"):
+    elif unit or normalize == "none":
+        x = x.clone() if x.requires_grad else x
+    else:
         x = _normalized(x, None, normalize)
-
-    def plain(x: Tensor) -> Tensor:
-        rows = _normalized(x, None, "rows") if unit_rows else x.double()
-        if unread:
-            return qr_gain(_whitened_or_nan(rows, noise))
-        return information_gain(rows, noise=noise)
-
-    least, most = 1.0, float(x.shape[-2])
-    if normalize == "none":
-        least, most = (0.0, math.inf) if unread else traces_of(x)
-    if most / noise > (safe_trace(x.dtype) if unread else RESOLVED_TRACE):
-        return plain(x)
-    own = x.clone() if x.requires_grad and (unit_rows or normalize == "none") else x
-    gain = gram_gain(own, Scaling(noise, unit_rows, least / noise, most / noise), plain)
-    return plain(x) if gain is None else gain
+    if normalize == "none" and unread:
+        return Rows(_whitened_or_nan(x.double(), noise), 1.0, 0.0, RESOLVED_TRACE, unread=True)
+    least, most = traces_of(x) if normalize == "none" else (1.0, float(x.shape[-2]))
+    return Rows(x, noise, least / noise, most / noise, unit, unread)

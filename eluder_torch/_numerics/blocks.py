@@ -13,6 +13,9 @@ from torch import Tensor
 from .._util.memory import empty
 from .linalg import identity
 
+# What a fast path raises where it would lose digits, as a failed factorisation does.
+Unresolved = torch.linalg.LinAlgError  # type: ignore[attr-defined]
+
 
 def row_blocks(size: int, like: Tensor) -> list[slice]:
     """How to split a matrix of this size, with the batch and the device of the matrices `like`."""
@@ -42,8 +45,10 @@ def plus_product(
 
 
 def padded_empty(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Float64 matrices with gaps, as rows a power of two apart evict each other from the cache."""
-    return empty((*shape[:-1], shape[-1] + 8), like.device)[..., : shape[-1]]
+    """Matrices with gaps, as rows a power of two apart evict each other from the cache."""
+    if like.dtype == torch.float64:
+        return empty((*shape[:-1], shape[-1] + 8), like.device)[..., : shape[-1]]
+    return like.new_empty(*shape[:-1], shape[-1] + 16)[..., : shape[-1]]
 
 
 def _root(corner: Tensor) -> Tensor:

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._util.checks import broadcast_batches
 from .._util.memory import chunks, empty, is_limited
-from .._util.modes import needs_graph, under_transform
+from .._util.modes import needs_graph, surely_at_most, traced, under_transform
+from .._util.operators import opaque
 
 ROUNDOFF = 2.0**-53
+TRACED_UP_TO = 2**14  # entries of an (n, m, d) array, up to which the compiler's code is faster
 _SMALL = 2**17  # entries of an (n, m, d) array that is cheap to keep for the backward pass
 
 
@@ -76,10 +79,25 @@ class _SquaredDistance(torch.autograd.Function):
 
 def squared_distance(x1: Tensor, x2: Tensor, scale: Tensor) -> Tensor:
     """‖(x1ᵢ − x2ⱼ)·scale‖², for `scale` of shape (..., 1, 1) or (..., 1, d)."""
+    if traced() and (under_transform() or surely_at_most(_pairs(x1, x2), TRACED_UP_TO)):
+        return _direct(x1, x2, scale)
+    return _squared_distance(x1, x2, scale)
+
+
+def _pairs(x1: Tensor, x2: Tensor) -> int:
+    return max(x1.numel() * x2.shape[-2], x2.numel() * x1.shape[-2])
+
+
+def _empty_distances(x1: Tensor, x2: Tensor, scale: Tensor) -> Tensor:
+    batch = broadcast_batches(x=x1.shape[:-2], given=x2.shape[:-2], kernel=scale.shape[:-2])
+    return x1.new_empty(*batch, x1.shape[-2], x2.shape[-2])
+
+
+@opaque(_empty_distances)
+def _squared_distance(x1: Tensor, x2: Tensor, scale: Tensor) -> Tensor:
     if not needs_graph(x1, x2, scale):
         return _values(x1, x2, scale)
-    small = max(x1.numel() * x2.shape[-2], x2.numel() * x1.shape[-2]) <= _SMALL
-    if under_transform() or (small and not is_limited()):
+    if under_transform() or (_pairs(x1, x2) <= _SMALL and not is_limited()):
         return _direct(x1, x2, scale)
     return _SquaredDistance.apply(x1, x2, scale)  # type: ignore[no-any-return, no-untyped-call]
 

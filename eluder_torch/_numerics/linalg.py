@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._util.modes import values_of
+from .._util.operators import guard
 
 _BLOCK = 128
 # Kernels built on the squared-distance trick are off by 1e-8 or so, and are not to be refused.
@@ -85,3 +86,8 @@ def require_psd(gram: Tensor, prior: Tensor | None = None) -> None:
     if torch.linalg.cholesky_ex(shifted).info.any():
         least = torch.linalg.eigvalsh(scaled).min().item()
         raise not_psd(f"its correlation matrix has the eigenvalue {least:.3g}")
+
+
+@guard
+def checked_psd(gram: Tensor, prior_gram: Tensor | None) -> None:
+    require_psd(gram, None if prior_gram is None else diagonal(prior_gram))

@@ -12,11 +12,13 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from .devices import for_float64
-from .modes import under_transform, values_of
+from .modes import traced, under_transform, values_of
+from .operators import guard
 
 TensorLike: TypeAlias = Tensor | ArrayLike
 
 LARGEST_VALUE = 1e100  # of a reward or a measurement, so that sums of squares stay finite
+_FILL_IN = "Remove or fill in that row."
 _SHARED_DTYPES = tuple(map(np.dtype, ("f8", "f4", "f2", "i8", "i4", "i2", "i1", "u1", "?")))
 _POOL_DTYPES = (torch.bfloat16, *(torch.from_numpy(np.empty(0, t)).dtype for t in _SHARED_DTYPES))
 
@@ -26,6 +28,8 @@ def as_tensor(value: TensorLike, name: str) -> Tensor:
 
     It is on a device that has float64.
     """
+    if not isinstance(value, Tensor) and traced():
+        value = _traced_tensor(value)
     if not isinstance(value, Tensor):
         try:
             array = np.asarray(value)
@@ -52,6 +56,15 @@ def as_tensor(value: TensorLike, name: str) -> Tensor:
     return value if value.is_floating_point() else value.double()
 
 
+def _traced_tensor(value: Any) -> Any:
+    """Numbers, lists and arrays by the calls that the compiler knows. Anything else as it is."""
+    if isinstance(value, (int, float)):  # as a product, so that a new value needs no new graph
+        return torch.ones((), dtype=torch.float64, device="cpu") * value
+    if isinstance(value, (list, tuple, range)):
+        return torch.tensor(value, dtype=torch.float64)
+    return torch.as_tensor(value) if isinstance(value, np.ndarray) else value
+
+
 def result_dtype(x: Tensor) -> torch.dtype:
     """Half types cannot hold a gain to useful accuracy, so they give float32."""
     return torch.float32 if x.is_floating_point() and x.dtype != torch.float64 else torch.float64
@@ -64,7 +77,7 @@ def first_entry(tensor: Tensor, where: Tensor, name: str) -> str:
     return f"{label} is {tensor[index].item():g}"
 
 
-def require_finite(tensor: Tensor, name: str, remedy: str = "Remove or fill in that row.") -> None:
+def require_finite(tensor: Tensor, name: str, remedy: str = _FILL_IN) -> None:
     tensor = values_of(tensor)
     # One reduction, with no temporary the size of the input.
     if math.isfinite(tensor.sum().item()):
@@ -72,6 +85,11 @@ def require_finite(tensor: Tensor, name: str, remedy: str = "Remove or fill in t
     bad = ~tensor.isfinite()
     if bad.any():
         raise ValueError(f"{name} must be finite, but {first_entry(tensor, bad, name)}. {remedy}")
+
+
+@guard
+def finite(tensor: Tensor, name: str, remedy: str) -> None:
+    require_finite(tensor, name, remedy)
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
@@ -94,9 +112,7 @@ def as_vector(value: TensorLike, name: str) -> Tensor:
 
 def as_points(value: TensorLike, name: str, *, batched: bool = True) -> Tensor:
     """Return finite points of shape (..., n, d). A vector is n points on a line."""
-    points = _as_rows(as_tensor(value, name), name, batched)
-    require_finite(points, name)
-    return points
+    return finite(_as_rows(as_tensor(value, name), name, batched), name, _FILL_IN)
 
 
 def _as_rows(points: Tensor, name: str, batched: bool) -> Tensor:
@@ -157,35 +173,45 @@ def as_points_like(
 
 def broadcast_batches(**shapes: Sequence[int]) -> tuple[int, ...]:
     """Broadcast named batch shapes."""
-    if len(different := {tuple(shape) for shape in shapes.values()} - {()}) <= 1:
-        return next(iter(different), ())
-    try:
-        return np.broadcast_shapes(*(tuple(shape) for shape in shapes.values()))
-    except ValueError as error:
-        listed = ", ".join(f"{name} {tuple(shape)}" for name, shape in shapes.items() if shape)
-        raise ValueError(
-            f"The batch shapes do not broadcast: {listed}. To cross two batches, insert a "
-            "dimension of size 1, as in x.unsqueeze(-3)."
-        ) from error
+    batch: tuple[int, ...] = ()
+    for shape in shapes.values():
+        if not batch or not shape:
+            batch = batch or tuple(shape)
+            continue
+        rank = max(len(batch), len(shape))
+        pairs = [*zip(*((1,) * (rank - len(s)) + tuple(s) for s in (batch, shape)), strict=True)]
+        if any(a != 1 and b != 1 and a != b for a, b in pairs):
+            listed = ", ".join([f"{name} {tuple(each)}" for name, each in shapes.items() if each])
+            raise ValueError(
+                f"The batch shapes do not broadcast: {listed}. To cross two batches, insert a "
+                "dimension of size 1, as in x.unsqueeze(-3)."
+            )
+        batch = tuple(b if a == 1 else a for a, b in pairs)
+    return batch
 
 
 def as_positive_tensor(value: TensorLike, name: str) -> Tensor:
     """Return float64 variances, all positive and finite."""
-    values = as_tensor(value, name).double()
+    return _positive_variances(as_tensor(value, name).double(), name)
+
+
+@guard
+def _positive_variances(values: Tensor, name: str) -> None:
     remedy = "It is a variance: use a small positive value, such as 1e-6, for exact measurements."
     require_finite(values, name, remedy)
     if (bad := (bare := values_of(values)) <= 0).any():
         raise ValueError(f"{name} must be positive, but {first_entry(bare, bad, name)}. {remedy}")
-    return values
 
 
 def as_noise(value: TensorLike, name: str, points: Tensor, *, batched: bool = True) -> Tensor:
     """Return noise variances of shape (..., 1) or (..., n) for points of shape (..., n, d)."""
-    if type(value) is float and 0 < value < math.inf:
+    if type(value) in (float, int) and 0 < value < 1e300:
+        if traced():
+            return _traced_tensor(value).to(points.device)[None]  # type: ignore[no-any-return]
         return torch.full((1,), value, dtype=torch.float64, device=points.device)
     noise = torch.atleast_1d(as_positive_tensor(value, name)).to(points.device)
     count = points.shape[-2]
-    if noise.shape[-1] not in (1, count) or (noise.ndim > 1 and not batched):
+    if (noise.shape[-1] != 1 and noise.shape[-1] != count) or (noise.ndim > 1 and not batched):
         hint = " For one value a batch, use shape (..., 1)." if batched else ""
         raise ValueError(
             f"{name} has shape {tuple(noise.shape)} but there are {count} points. "
@@ -212,12 +238,12 @@ def as_given_noise(
 
 def as_number(value: Any, name: str, *, allow_zero: bool = False) -> float:
     """Return a positive, finite float."""
-    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:
+    if isinstance(value, (Tensor, np.ndarray)) and math.prod(value.shape) == 1:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be one number, got {reprlib.repr(value)}. Pass a float.")
     number = float(value)
-    if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
+    if not 0 <= number < math.inf or (number == 0 and not allow_zero):
         least = "0 or more" if allow_zero else "above 0"
         raise ValueError(f"{name} is {number:g}. Pass a finite number, {least}.")
     return number

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from .checks import as_number
 from .errors import MemoryLimitError, Message
-from .modes import queues_work
+from .modes import queues_work, surely_at_most, traced, values_of
+from .operators import guard
 
 _ALWAYS_FITS = 2**26  # bytes; asking the system costs more than such an allocation
 _CHUNK_ENTRIES = 2**19  # 4 MB of float64 stays in cache
@@ -101,6 +102,22 @@ def require_memory(
     else:
         return
     raise MemoryLimitError(Message(f"{what} needs about {fault}"))
+
+
+def within_memory(x: Tensor, entries: int, what: str, counts: list[int], remedy: str) -> Tensor:
+    """`require_memory` as a guard on x. `what` is a template for `counts` and x's `shape`."""
+    if traced() and surely_at_most(8 * entries, _ALWAYS_FITS):
+        return x
+    return _fits(x, list(x.shape), entries, what, counts, remedy)
+
+
+@guard
+def _fits(
+    x: Tensor, shape: list[int], entries: int, what: str, counts: list[int], remedy: str
+) -> None:
+    sets = max(values_of(x).numel(), 1) // max(math.prod(shape), 1)  # those that vmap hides
+    if 8 * sets * entries > min(_room(), _ALWAYS_FITS):
+        require_memory(sets * entries, x.device, what.format(*counts, shape=tuple(shape)), remedy)
 
 
 def empty(shape: Sequence[int], device: torch.device) -> Tensor:

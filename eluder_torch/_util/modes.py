@@ -14,6 +14,19 @@ from .errors import raise_if_out_of_memory
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# In torch 2.6, which lacks the first, only export sets the second.
+_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+
+
+def traced() -> bool:
+    """Whether torch.compile or torch.export is tracing this code, so that no value can be read."""
+    return torch.compiler.is_dynamo_compiling() or _is_exporting()
+
+
+def surely_at_most(count: int, limit: int) -> bool:
+    """In traced code: whether a count is within a limit whatever the shapes, with no new guard."""
+    return (count <= limit) is True  # dynamic shapes give a symbol, whose truth would be guarded
+
 
 def eager(function: Callable[P, R]) -> Callable[P, R]:
     """Keep torch.compile out: the checks branch on values, and tracing them gains nothing."""
@@ -62,6 +75,10 @@ def under_transform() -> bool:
     return (
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
+
+
+def nested_forward_mode() -> bool:
+    return torch._functorch.eager_transforms.JVP_NESTING > 1
 
 
 def values_of(tensor: Tensor) -> Tensor:

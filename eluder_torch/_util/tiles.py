@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .memory import allowed_entries, is_limited, require_memory
-from .modes import needs_graph, queues_work, under_transform
+from .modes import needs_graph, queues_work, traced, under_transform
 
 _SHARE = 1 / 3  # of the allowed entries, for all that one tile takes
 _ENOUGH = 2**21  # entries; on the CPU a larger tile is no faster
@@ -71,7 +71,7 @@ class Tiles:
         return _assembled(work, _split(x, side), x.shape[-2], -2)
 
     def of_pairs(self, work: Callable[[Tensor, Tensor], Tensor], x1: Tensor, x2: Tensor) -> Tensor:
-        if not is_limited() or under_transform() or 0 in (x1.numel(), x2.numel()):
+        if traced() or not is_limited() or under_transform() or 0 in (x1.numel(), x2.numel()):
             return work(x1, x2)
         height, width = self._sides(work, x1, x2)
         if x2 is x1:  # kernels are exact on the diagonal if its tiles are one tensor too

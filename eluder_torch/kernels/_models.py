@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .._covariance.extra_kernels import FormKernel, as_active_dims
 from .._covariance.forms import Covariance, FeatureBlock, Features
 from .._covariance.polynomial import MODELS, Terms
+from .._covariance.shadow import value_of
 from .._covariance.typed import log_scale
 from .._util.checks import (
     TensorLike,
@@ -101,7 +102,9 @@ class ResponseSurface(FormKernel):
         return self._terms(as_points(x, "x"))
 
     def _form(self, dims: Tensor | None, scale: Tensor) -> Covariance:
-        root = (scale * self.outputscale).sqrt()[..., None, None]
+        root = (scale * value_of(self, "outputscale", scale.device, torch.exp)).sqrt()[
+            ..., None, None
+        ]
         return Features((FeatureBlock(dims, root, self._terms),))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .._covariance.extra_kernels import FormKernel, as_active_dims
 from .._covariance.forms import Covariance
 from .._covariance.profiles import GAUSSIAN, MATERN
+from .._covariance.shadow import value_of, widened
 from .._covariance.sites import Spherical, Tabulated, psd_slack
 from .._covariance.typed import Scaled
 from .._numerics.linalg import PSD_TOLERANCE, identity
@@ -25,7 +26,8 @@ class _Chordal(FormKernel):
         self.nu = nu
 
     def _form(self, dims: Tensor | None, scale: Tensor) -> Covariance:
-        return Spherical(MATERN.get(self.nu, GAUSSIAN), self.lengthscale.reshape(()), scale, dims)
+        lengthscale = value_of(self, "lengthscale", scale.device).reshape(())
+        return Spherical(MATERN.get(self.nu, GAUSSIAN), lengthscale, scale, dims)
 
 
 class Geographic(Scaled):
@@ -89,7 +91,7 @@ class Precomputed(FormKernel):
         self.matrix = nn.Parameter(_as_covariance_matrix(matrix), requires_grad=False)
 
     def _form(self, dims: Tensor | None, scale: Tensor) -> Covariance:
-        return Tabulated(self.matrix.double(), scale, dims)
+        return Tabulated(widened(self.matrix, scale.device), scale, dims)
 
 
 @detached

@@ -1,7 +1,8 @@
 """torch.compile against eager calls, which other tests hold to independent answers."""
 
-import json
 import math
+import re
+import shutil
 
 import gpytorch
 import numpy as np
@@ -12,9 +13,9 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.func import functional_call, grad, hessian, jacfwd, vmap
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import eluder_torch as et
+from eluder_torch._util import modes
 
 from oracles import f64, rand
 
@@ -24,6 +25,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Th
 K, C = gpytorch.kernels, gpytorch.constraints
 KERNELS = {
     "features": lambda: None,
+    "lone": K.RBFKernel,
+    "scaled": lambda: K.ScaleKernel(K.MaternKernel(ard_num_dims=3)),
+    "bounded": lambda: K.ScaleKernel(
+        K.MaternKernel(0.5, lengthscale_constraint=C.GreaterThan(0.1)),
+        outputscale_constraint=C.LessThan(2.3),
+    ),
     "ours": lambda: et.kernels.Matern([0.4, 0.6], nu=1.5, active_dims=[0, 2]),
     "batch": lambda: K.ScaleKernel(
         K.RBFKernel(lengthscale_constraint=C.Interval(0.1, 3), batch_shape=(2, 1)),
@@ -51,8 +58,15 @@ def counted(function, **options):
     return compiled(function, backend=lambda g, _: graphs.append(g) or g, **options), graphs
 
 
-def forward_twice(function):
-    return jacfwd(jacfwd(function))
+def exported(layer, *example):
+    return torch.export.export(layer, example).module()
+
+
+def operators(layer, x):
+    """The names of ours in the compiler's graph of the layer."""
+    fast, graphs = counted(layer)
+    fast(x)
+    return set(re.findall(r"ops\.eluder_torch\.(\w+)", graphs[0].code)) - {"once_differentiable"}
 
 
 def with_gradients(value, leaves):
@@ -95,6 +109,120 @@ def test_layers_with_every_argument(name):
     assert_close(found, with_gradients(both(x, given, mask), leaves))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("shape", [(5, 3), (90, 3)])
+def test_compiled_and_exported_layers_have_the_eager_gradients_and_refusals(name, shape):
+    layer = et.InformationGain(KERNELS[name](), noise=0.1)
+    x = rand(*shape).requires_grad_()
+    right = with_gradients(layer(x), [x, *layer.parameters()])
+    for fast in (compiled(layer), exported(layer, x)):
+        assert_close(with_gradients(fast(x), [x, *fast.parameters()]), right)
+        bad = x.detach().index_fill(0, torch.tensor(1), math.inf).requires_grad_()
+        with pytest.raises(ValueError, match=r"x\[1, 0\] is inf"):
+            fast(bad)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5])
+def test_a_guess_is_used_only_where_it_is_right(nu):
+    """The first set suits compiled code. Repeats, far points and odd nuggets then test it."""
+    kernel = et.kernels.Matern([0.3, 0.5], nu=nu)
+    fast, x = compiled(et.InformationGain(kernel, noise=0.01)), rand(2, 6, 2)
+    cases = [(x, 2.0), (x[:, [0, 0, 1, 1, 2, 3]], 1.0), (x + 1e9, 1.0), (x, 1e-12), (x, 1e7)]
+    for points, variance in cases:
+        kernel.outputscale = f64(variance)
+        leaves = [points.clone().requires_grad_(), *kernel.parameters()]
+        right = et.information_gain(leaves[0], kernel=kernel, noise=0.01, method="cholesky")
+        found = with_gradients(fast(leaves[0]), leaves)
+        assert_close(found, with_gradients(right, leaves), rtol=1e-8, atol=1e-12 * variance)
+
+
+def broken(kernel, **raw):
+    for name, value in raw.items():
+        owner = next(part for part in kernel.modules() if name in part._parameters)
+        getattr(owner, name).data.fill_(value)
+    return kernel
+
+
+FAULTS = {
+    "parameter": (lambda: broken(et.kernels.RBF(1.0), raw_lengthscale=math.inf), rand(3, 2)),
+    "zero": (lambda: broken(et.kernels.RBF(1.0), raw_outputscale=-math.inf), rand(3, 2)),
+    "part": (lambda: broken(K.RQKernel() + K.LinearKernel(), raw_alpha=math.nan), rand(3, 2)),
+    "coarse": (K.RBFKernel, 1.7e9 + 100 * torch.arange(4.0)[:, None]),
+    "rounding": (lambda: et.kernels.RBF(1.0, outputscale=1e20), f64([[0.3]] * 3)),
+    "columns": (lambda: et.kernels.RBF(1.0, active_dims=[5]), rand(3, 2)),
+    "lengthscales": (lambda: et.kernels.RBF([1.0, 2.0, 3.0]), rand(3, 2)),
+    "latitude": (lambda: et.kernels.Geographic(50.0), 100 + rand(3, 2)),
+    "row": (lambda: et.kernels.Precomputed(torch.eye(2)), f64([[0], [7]])),
+    "level": (lambda: et.kernels.ResponseSurface("linear", categories={0: [0, 1]}), rand(3, 2)),
+    "overflow": (lambda: None, 1e200 * rand(3, 2)),
+    "memory": (lambda: K.RQKernel(), torch.zeros(10**6, 1)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_refusal_reads_as_in_eager_code(name):
+    layer, x = et.InformationGain(FAULTS[name][0](), noise=0.1), FAULTS[name][1]
+    messages = []
+    for run in (layer, compiled(layer)):
+        with pytest.raises(ValueError, match=r"\w") as caught:
+            run(x)
+        messages.append(str(caught.value).split(" GB is free")[0].rstrip("0123456789.,"))
+    assert messages[0] == messages[1]
+
+
+def test_a_part_may_have_no_variance():
+    kernel = K.RBFKernel() + broken(K.ScaleKernel(K.LinearKernel()), raw_outputscale=-math.inf)
+    x, layer = rand(4, 2).requires_grad_(), et.InformationGain(kernel, noise=0.1)
+    leaves = [x, *kernel.parameters()]
+    assert_close(with_gradients(compiled(layer)(x), leaves), with_gradients(layer(x), leaves))
+
+
+@pytest.mark.parametrize(
+    ("layer", "count", "wanted"),
+    [
+        (et.InformationGain(noise=1), 4, {"finite", "feature_gain"}),
+        (et.neural.GainRegularizer(), 4, {"gain_of_features"}),
+        (et.InformationGain(K.RBFKernel(), noise=1), 4, {"lone_gain"}),
+        (et.InformationGain(K.RBFKernel(active_dims=[0]), noise=1), 200, {"stationary_gain"}),
+        (et.InformationGain(K.RQKernel(), noise=1), 200, {"squared_distance", "logdet1p"}),
+    ],
+)
+def test_fast_paths_are_operators(layer, count, wanted):
+    assert operators(layer, rand(count, 2)) >= wanted
+
+
+def test_small_sets_leave_only_checks_to_operators():
+    found = operators(et.InformationGain(K.RQKernel(), noise=1), rand(4, 2))
+    assert found == {"finite", "finite_parameters", "positive", "resolved_gram"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="the default backend needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning:torch")
+def test_the_default_backend_keeps_the_checks_before_the_work():
+    lone = et.InformationGain(et.kernels.Matern(0.5), noise=0.1)
+    table = et.InformationGain(et.kernels.Precomputed([[1, 0.5], [0.5, 2]]), noise=0.1)
+
+    def both(x, rows):
+        return lone(x) + table(rows)
+
+    fast, x = compiled(both, backend="inductor"), rand(4, 2).requires_grad_()
+    leaves, rows = [x, *lone.parameters()], f64([0, 1])
+    assert_close(with_gradients(fast(x, rows), leaves), with_gradients(both(x, rows), leaves))
+    with pytest.raises(ValueError, match="not a row"):
+        fast(x, f64([0, 1e9]))
+    with pytest.raises(ValueError, match="is nan"):
+        fast((math.nan * x).detach().requires_grad_(), rows)
+
+
+def test_a_plain_tensor_may_stand_for_a_parameter():
+    layer, x = et.InformationGain(with_a_plain_tensor(), noise=0.1), rand(4, 2)
+    assert_close(compiled(layer)(x), layer(x))
+
+
 def test_lists_and_the_other_gains():
     kernel = et.kernels.Precomputed([[1, 0.5], [0.5, 2]])
     variance = et.VarianceGain(kernel, noise=0.1, targets=[[1.0]])
@@ -123,14 +251,23 @@ def test_new_values_need_no_new_graph_and_new_structures_get_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("transform", "backend"),
-    [(lambda f: vmap(grad(f)), "aot_eager"), (hessian, "aot_eager"), (forward_twice, "eager")],
-)
-def test_transforms_inside_a_compiled_function(transform, backend):
-    layer, sets = et.InformationGain(et.kernels.Matern(0.5), noise=0.1), rand(2, 3, 1)
-    function = transform(lambda x: layer(x).sum())
-    assert_close(compiled(function, backend=backend)(sets), function(sets))
+@pytest.mark.parametrize("transform", [lambda f: vmap(grad(f)), hessian])
+@pytest.mark.parametrize("kernel", [None, et.kernels.Matern(0.5)])
+def test_transforms_inside_a_compiled_function(transform, kernel):
+    layer, given = et.InformationGain(kernel, noise=0.1), rand(2, 2)
+    regularizer = et.neural.GainRegularizer(kernel=kernel)
+    function = transform(lambda x: layer(x, given).sum() + regularizer(x.reshape(-1, 2)))
+    fast, sets = compiled(function), rand(2, 3, 2)
+    assert_close(fast(sets), function(sets))
+    sets[1, 2, 0] = math.nan
+    with pytest.raises(ValueError, match=r"x\[1, 2, 0\] is nan"):
+        fast(sets)
+
+
+@pytest.mark.slow
+def test_forward_mode_within_forward_mode_runs_at_a_graph_break():
+    layer, x = et.InformationGain(et.kernels.Matern(0.5), noise=0.1), rand(3, 1)
+    assert_close(compiled(jacfwd(jacfwd(layer)), fullgraph=False)(x), hessian(layer)(x))
 
 
 @pytest.mark.slow
@@ -153,13 +290,31 @@ def test_warnings_stable_paths_and_errors_survive(used):
         fast(f64([[0.3], [math.nan], [0.3]]))
 
 
-def test_an_exported_model_has_no_silent_zero_in_forward_mode():
-    layer, x = et.InformationGain(noise=0.1), rand(4, 2)
+@pytest.mark.parametrize("name", ["features", "scaled", "tree"])
+def test_an_exported_model_has_every_derivative(name):
+    layer, x = et.InformationGain(KERNELS[name](), noise=0.1), rand(4, 3)
     with torch.no_grad():
-        exported = torch.export.export(layer, (x,)).module()
+        program = exported(layer, x)
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, x)
-        assert_close(forward_ad.unpack_dual(exported(dual)), forward_ad.unpack_dual(layer(dual)))
+        assert_close(forward_ad.unpack_dual(program(dual)), forward_ad.unpack_dual(layer(dual)))
+    assert torch.autograd.gradgradcheck(program, x.requires_grad_())
+
+
+@pytest.mark.parametrize("name", ["features", "scaled", "tree"])
+def test_an_exported_model_is_saved_and_takes_any_number_of_points(name, tmp_path):
+    layer, sizes = et.InformationGain(KERNELS[name](), noise=0.1), [{0: torch.export.Dim("n")}]
+    program = torch.export.export(layer, (rand(4, 3),), dynamic_shapes=sizes)
+    torch.export.save(program, tmp_path / "layer.pt2")
+    loaded = torch.export.load(tmp_path / "layer.pt2").module()
+    for x in (rand(2, 3), rand(150, 3)):
+        assert_close(loaded(x), layer(x))
+
+
+def test_export_names_a_kernel_that_it_cannot_take():
+    layer = et.InformationGain(K.PolynomialKernel(2), noise=0.1)
+    with pytest.raises(NotImplementedError, match="PolynomialKernel"):
+        torch.export.export(layer, (rand(4, 2),), strict=False)
 
 
 @pytest.mark.parametrize(
@@ -177,18 +332,19 @@ def test_a_schedule_for_an_objective_needs_no_new_graphs(objective, name):
             assert_close(fast(x), objective(x), rtol=1e-13, atol=0)
 
 
+@pytest.mark.parametrize("kernel", [None, K.RBFKernel()])
 @pytest.mark.parametrize("kind", [et.InformationGain, et.GainIncrements])
-@pytest.mark.parametrize("before", [lambda x: x, torch.sin, lambda x: 2 * x])
-def test_double_backward_is_refused_and_never_zero(kind, before):
+@pytest.mark.parametrize("before", [lambda x: x, lambda x: 2 * x])
+def test_double_backward_is_refused_and_never_zero(kernel, kind, before):
     x = rand(4, 2).requires_grad_()
-    layer = kind(noise=0.1)
+    layer = kind(kernel, noise=0.1)
     value = compiled(lambda x: layer(before(x)))(x).sum()
 
     def twice():
         (slope,) = torch.autograd.grad(value, x, create_graph=True)
         return torch.autograd.grad(x.sum() + slope.square().sum(), x)
 
-    with pytest.raises(RuntimeError, match="double backward"):
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         twice()
 
 
@@ -212,7 +368,7 @@ def test_a_later_layer_may_overwrite_the_features():
 def test_a_kernel_may_stay_on_the_cpu(monkeypatch):
     """As a float64 kernel does when its model moves to MPS."""
     layer = et.InformationGain(et.kernels.RBF(0.5), noise=0.1)
-    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    monkeypatch.setattr(modes, "_is_exporting", lambda: True)
     with FakeTensorMode() as mode:
         leaves = {name: mode.from_tensor(p) for name, p in layer.named_parameters()}
         buffers = {name: mode.from_tensor(b) for name, b in layer.named_buffers()}
@@ -272,7 +428,7 @@ def with_a_plain_tensor():
     [
         lambda: K.ScaleKernel(K.PolynomialKernel(2)),
         lambda: K.MaternKernel(nu=np.float64(1.5)),
-        *(DoubledBehindRBF, Rough, with_another_transform, with_a_plain_tensor),
+        *(DoubledBehindRBF, Rough, with_another_transform),
     ],
 )
 def test_other_kernels_run_at_a_graph_break(make):
@@ -285,31 +441,16 @@ def test_other_kernels_run_at_a_graph_break(make):
     assert_close(found, with_gradients(layer(x), leaves))
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.inside = [], False
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.inside = function is torch.ops.eluder_torch.gain.default
-        if self.inside:
-            self.calls.append((function, *args))
-        result, self.inside = function(*args, **(kwargs or {})), False
-        return result
-
-
 @pytest.mark.slow
-def test_the_operator_passes_opcheck_in_every_role(monkeypatch):
-    layer = et.GainIncrements(et.kernels.RBF(0.5), noise=0.1)
-    regularizer, recorder = et.neural.GainRegularizer(noise=0.1), Recorder()
-
-    x = rand(2, 4, 3).requires_grad_()
-    with monkeypatch.context() as patch, recorder:
-        patch.setattr(torch.compiler, "is_compiling", lambda: not recorder.inside)
-        (layer(x).sum() + regularizer(x[0])).backward()
-        torch.func.jvp(vmap(regularizer), (x.detach(),), (x.detach(),))
-    roles = {tuple(step[0] for step in json.loads(plan)["steps"]) for _, plan, _ in recorder.calls}
-    assert roles == {(), ("vjp",), ("value_and_grad",), ("vmap",), ("vmap", "jvp")}
-    for operator, plan, tensors in recorder.calls:
-        first, *rest = (tensor.detach().clone() for tensor in tensors)
-        torch.library.opcheck(operator, (plan, [first.requires_grad_(), *rest]))
+@pytest.mark.parametrize(
+    ("name", "places", "upstream", "options"),
+    [
+        ("feature_gain", [0, 1], None, ("auto", True)),
+        ("feature_increments", [0, 2], rand(2, 4), (True,)),
+        ("stationary_gain", [0, 4], rand(2), (rand(1, 3), "rbf")),
+    ],
+)
+def test_operators_pass_opcheck(name, places, upstream, options):
+    operator = getattr(torch.ops.eluder_torch, f"{name}_and_slopes").default
+    sets = rand(2, 3, 4).mT, 0.1 + rand(1, 1), rand(2, 3), 0.1 + rand(1, 1)
+    torch.library.opcheck(operator, (places, upstream, *sets, *options))

@@ -5,9 +5,9 @@ import itertools
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,25 @@ class Hook(partial[None]):
 
 def _ignore(*call: Any, **options: Any) -> None:
     """Pickled networks name this and `Hook`, so both must stay in this module."""
+
+
+def listener(function: Callable[..., None]) -> Callable[..., None]:
+    """For a hook that stays on a model: it runs outside a compiled graph, and not in an export.
+
+    An export's values are placeholders, and its graph may neither break nor hold anything of ours.
+    """
+
+    @wraps(function)
+    def wrapper(*call: Any) -> None:
+        if torch.compiler.is_compiling():
+            from .exporting import is_exporting
+
+            if not is_exporting():
+                torch.compiler.disable(function)(*call)
+        elif not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            function(*call)
+
+    return wrapper
 
 
 def placement(model: nn.Module) -> tuple[torch.device | None, torch.dtype | None]:

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._util.modes import eager
 from .batches import named_tensors, tensors_in
 from .calls import TORCH_MASKS, Call, among, argument_names, require_unpacked, varies
-from .isolation import Hook
+from .isolation import Hook, listener
 
 Mask: TypeAlias = str | Callable[[Any], Tensor] | Literal[False] | None
 
@@ -87,13 +86,13 @@ class Padding:
                     if sorted(mask.shape) == self._unmasked and varies(mask):
                         self.refuse("the model uses a mask only after that layer has run")
 
-    @eager
+    @listener
     def _enter(self, names: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
         call = Call(module, names, args, dict(kwargs))
         (self.running if module in self.holders else self._since).append(call)
         self._before = [old for old in self._before if old.module is not module]
 
-    @eager
+    @listener
     def _leave(self, *call: Any) -> None:
         self._ended, self.running = self.running[-1:], self.running[:-1]
 

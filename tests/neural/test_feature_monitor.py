@@ -1,6 +1,7 @@
 """The monitor in a plain loop, and what bounds the cost of every monitor."""
 
 import copy
+import functools
 import gc
 import io
 import math
@@ -109,8 +110,15 @@ def test_an_interrupted_call_and_copies_of_the_model_change_nothing():
     assert len(monitor.measure().features) == 5
 
 
+EXPORTS = {
+    "export": functools.partial(torch.export.export, strict=False),
+    "strict export": functools.partial(torch.export.export, strict=True),
+    "trace": torch.jit.trace,
+}
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
-@pytest.mark.parametrize("export", [torch.export.export, torch.jit.trace])
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
 def test_exporting_the_model_spoils_neither_the_graph_nor_the_rows(export):
     torch.manual_seed(0)
     model, x = network().eval(), torch.randn(20, 3)
@@ -169,6 +177,24 @@ def test_a_compiled_model():
     monitor = FeatureMonitor(fast, "1")
     for batch in x:
         fast(batch).sum().backward()
+    assert_close(monitor.measure().features.float(), model[0](x.flatten(0, 1)).tanh().detach())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_compiled_model_is_heard_before_and_after_an_export(strict):
+    torch.compiler.reset()
+    model, x = network(), torch.randn(2, 8, 3)
+    fast, plain = torch.compile(model, backend="eager"), torch.export.export(model, (x[0],))
+    monitor = FeatureMonitor(model, "1", gain_only=True)
+    fast(x[0])
+    watched = torch.export.export(model, (x[0],), strict=strict)
+    fast(x[1])
+    operations = [
+        [n.target for n in e.graph.nodes if n.op != "placeholder"] for e in (plain, watched)
+    ]
+    assert operations[0] == operations[1]
     assert_close(monitor.measure().features.float(), model[0](x.flatten(0, 1)).tanh().detach())
 
 

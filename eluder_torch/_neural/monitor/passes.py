@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..._util.modes import eager
 from ..calls import Call, argument_names
-from ..isolation import Hook
+from ..isolation import Hook, listener
 from .rows import RecentRows, in_backward_pass
 
 
@@ -38,11 +37,8 @@ class Passes:
         self._outermost = None
         self._rows.end()
 
-    @eager
+    @listener
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        exporting = getattr(torch.compiler, "is_exporting", bool)()
-        if exporting or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            return  # the values are placeholders, and the graph must hold nothing of ours
         if getattr(module, "_is_replica", False):
             self._rows.fail(
                 "nn.DataParallel runs copies of the model in threads, whose rows cannot be "
@@ -57,7 +53,7 @@ class Passes:
             if trains or not self.trained:
                 self._rows.begin(_batch_of(module, args, kwargs), module)
 
-    @eager
+    @listener
     def _leave(self, module: nn.Module, *call: Any) -> None:
         if module is self._outermost:
             self.end()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from ..._util.checks import as_count
-from ..._util.modes import detached, eager, values_of
+from ..._util.modes import detached, values_of
 from ..batches import (
     Batches,
     Forward,
@@ -29,7 +29,7 @@ from ..batches import (
 )
 from ..calls import require_unpacked
 from ..features import Extracted, Extractor, extract_together, gathered
-from ..isolation import Hook, seeded
+from ..isolation import Hook, listener, seeded
 from ..layers import Tap, joined, require_one_width
 from ..ranks import from_every_rank, own_rank, world_size
 
@@ -192,7 +192,7 @@ class RecentRows(RowSource):
         if failure is not None:
             raise failure
 
-    @eager
+    @listener
     def _keep(self, index: int, module: nn.Module, inputs: Any, output: Any) -> None:
         tap = self._taps[index]
         if self._failure or self._batch is None or in_backward_pass():

@@ -120,11 +120,17 @@ def test_prepared_rows_keep_each_format_that_shows_the_true_value(eluder):
     assert (sheet["A5"].font.bold, sheet["D4"].value) == (True, '=IF(C4="","",C4)')
 
 
-@pytest.mark.parametrize(("old", "new"), [("A1:D3", "A1:D5"), ("A1:D9", "A1:D9")])
-def test_an_excel_table_takes_the_new_rows_in(eluder, old, new):
+@pytest.mark.parametrize(
+    ("old", "new", "folder"),
+    [("A1:D3", "A1:D5", b"/xl"), ("A1:D3", "A1:D5", b".."), ("A1:D9", "A1:D9", b"/xl")],
+)
+def test_an_excel_table_takes_the_new_rows_in(eluder, old, new, folder):
     book, sheet = workbook()
     sheet.add_table(Table(displayName="Runs", ref=old))
     book.save("r.xlsx")
+    links = "xl/worksheets/_rels/sheet2.xml.rels"  # Excel's own are relative
+    rewrite("r.xlsx", {links: lambda xml: xml.replace(b"/xl/tables", folder + b"/tables")})
+    assert folder + b"/tables" in parts("r.xlsx")[links]
     table = add(eluder)[1].tables["Runs"]
     assert (table.ref, table.autoFilter.ref) == (new, new)
 

@@ -5,6 +5,7 @@ table that ends there.
 """
 
 import math
+import posixpath
 import re
 import warnings
 import zipfile
@@ -13,7 +14,6 @@ from typing import Any
 from xml.sax.saxutils import escape
 
 import openpyxl
-from openpyxl.packaging.relationship import get_dependents
 from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 from openpyxl.utils.cell import coordinate_to_tuple, get_column_letter
 from openpyxl.worksheet.cell_range import CellRange
@@ -42,14 +42,21 @@ def extend_workbook(path: Path, copy: Path, sheet_name: str, rows: list[list[Cel
         if any(name.startswith("_xmlsignatures/") for name in old.namelist()):
             raise ValueError("new rows would void its digital signature")
         changed = {part: _extended_sheet(old.read(part), area, rows, formats)}
-        folder, _, name = part.rpartition("/")
-        if (links := f"{folder}/_rels/{name}.rels") in old.namelist():
-            for link in get_dependents(old, links):
-                if link.Type.endswith("/table"):
-                    changed[link.target] = _extended_table(old.read(link.target), area)
+        for table in _tables_of(old, part):
+            changed[table] = _extended_table(old.read(table), area)
         new.comment = old.comment
         for member in old.infolist():
             new.writestr(member, changed.get(member.filename) or old.read(member))
+
+
+def _tables_of(archive: zipfile.ZipFile, sheet: str) -> list[str]:
+    """The parts that hold a sheet's Excel tables. openpyxl's list of links varies by release."""
+    folder, name = posixpath.split(sheet)
+    if (part := f"{folder}/_rels/{name}.rels") not in archive.namelist():
+        return []
+    links = [link.attributes for link in parse(archive.read(part)).all("Relationship")]
+    targets = [link["Target"] for link in links if link.get("Type", "").endswith("/table")]
+    return [posixpath.normpath(posixpath.join(folder, target)).lstrip("/") for target in targets]
 
 
 def _extended_table(xml: bytes, area: CellRange) -> bytes:

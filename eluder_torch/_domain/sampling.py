@@ -106,7 +106,8 @@ class Sampler:
 
     def _propose(self, count: int) -> Tensor:
         box = self._box
-        seed = int(torch.randint(2**31, (), generator=self._generator))
+        # For a range of 2**28 up to 2**32, randint's stream depends on the release of torch.
+        seed = int(torch.randint(2**62, (), generator=self._generator)) % 2**31
         unit = torch.quasirandom.SobolEngine(box.dim, scramble=True, seed=seed)
         # Stretched past the box and clamped, so that faces, edges and corners are all hit.
         stretch = 1.1 + (self._uniform(count, 1) ** 4) * box.dim**2 / 2

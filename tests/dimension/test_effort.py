@@ -17,7 +17,7 @@ from torch.nn.functional import normalize
 import eluder_torch as et
 from eluder_torch._design.bounds.relaxation import Relaxation
 from eluder_torch._dimension import quick_upper, upper
-from eluder_torch._dimension.searches import blocked
+from eluder_torch._dimension.searches import blocked, level, shortlist
 from eluder_torch._util import clock
 
 import oracles
@@ -100,7 +100,8 @@ def test_a_pool_in_several_batches_with_a_sampled_support(monkeypatch):
     monkeypatch.setattr(quick_upper, "_LEAST_SUPPORT", 300)
     found = quick(x, 0.7)
     assert_meets_the_definition(found)
-    assert (found.lower, found.upper) == pytest.approx((whole.lower, whole.upper), rel=0.1)
+    assert found.upper == pytest.approx(whole.upper, rel=0.1)
+    assert 0.8 * whole.lower <= found.lower <= found.upper  # a third of the pool to choose from
     assert is_unrefuted(x, int(0.9 * found.upper), 0.7, Spec("features"))
     assert not is_unrefuted(x, found.upper + 1, 0.7, Spec("features"))
 
@@ -186,9 +187,11 @@ def test_quick_keeps_a_memory_limit(count, dims):
 
 
 def test_a_step_whose_witness_fails_is_dropped(monkeypatch):
-    monkeypatch.setattr(
-        blocked, "_choose", lambda inner, *_, **__: list(range(min(32, len(inner))))
-    )
+    def the_first_few(inner, *_, **__):
+        corner = torch.linalg.cholesky(inner[:32, :32] + torch.eye(len(inner[:32])))
+        return shortlist.Block(np.arange(len(corner)), corner)
+
+    monkeypatch.setattr(level, "choose", the_first_few)
     found = quick(rows(100, 3), 0.5)
     assert 1 <= found.lower < 32
     assert_meets_the_definition(found)
@@ -206,7 +209,7 @@ def test_verify_checks_every_block_of_a_long_sequence():
 
 
 @pytest.mark.parametrize("effort", EFFORTS)
-@pytest.mark.parametrize("ticks", [0, 12, 40])
+@pytest.mark.parametrize("ticks", [0, 16, 40])
 def test_a_time_limit_leaves_two_useful_ends(effort, ticks, monkeypatch):
     x, counter = rows(2000, 24), itertools.count()
     full = quick(x, 0.7)

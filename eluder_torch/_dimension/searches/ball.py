@@ -32,6 +32,7 @@ from .walk import ProvedSteps, narrowest_first, widest_first
 # Unless the caller counts them: the most restarts, and the operations that all walks may take.
 _RESTARTS = {"quick": (0, 0.0), "default": (8, 1e11), "thorough": (32, 2e12)}
 _SHUFFLE = 0.5
+_BLUR = 0.005  # the same for a walk by blocks, where it scales a whole width and not its excess
 _PASSES = 20  # that a whole walk by blocks can take
 _PREFERRED = ("none", "pool size", "exhaustive search", "relaxation")  # names, where bounds tie
 
@@ -161,8 +162,8 @@ class _Walks:
         for number in range(1 + (search.restarts or 0)):
             if len(self.blocked) == len(pool) or search.clock.expired():
                 break
-            shuffle = torch.rand(len(pool), generator=generator) * _SHUFFLE * (number > 0)
-            found = blocked_walk(pool, shuffle.exp().to(pool.prior), search.clock)
+            shuffle = torch.rand(len(pool), generator=generator) * _BLUR * (number > 0)
+            found = blocked_walk(pool, shuffle.exp().double().numpy(), search.clock)
             self.blocked = max(self.blocked, found, key=len)
 
     def _walk_steps(self, search: Search) -> None:

@@ -17,7 +17,9 @@ def test_it_learns_a_users_file_and_the_bracket_sees_the_collapse(tmp_path):
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     (tmp_path / "vocab.txt").write_text("\n".join(vocabulary))
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=len(vocabulary), num_hidden_layers=1, **sizes)
+    # Dropout's masks differ between builds of torch, and in 16 features they hide a collapse.
+    options = sizes | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(vocab_size=len(vocabulary), num_hidden_layers=1, **options)
     transformers.BertModel(config).save_pretrained(tmp_path)
     rng = random.Random(0)
     with open(tmp_path / "texts.csv", "w", newline="") as file:
@@ -27,7 +29,9 @@ def test_it_learns_a_users_file_and_the_bracket_sees_the_collapse(tmp_path):
         ]
         csv.writer(file).writerows([("text", "label"), *texts])
     flags = {"model": tmp_path, "data": tmp_path / "texts.csv", "out": tmp_path / "out"}
-    flags |= {"layer": "encoder.encoder.layer.0", "steps": 60, "every_n_steps": 10, "held_out": 100}
+    flags |= {"layer": "encoder.encoder.layer.0", "steps": 60, "held_out": 100}
+    # The collapsed features point another way at each step, so the rows come from only a few.
+    flags |= {"every_n_steps": 3, "batch_size": 100}
     flags |= {"learning_rate": 5e-3, "collapse_rate": 3}
     results = finetune.main([f"--{name}={value}" for name, value in flags.items()])
     assert results["healthy_accuracy"] > 0.8 > results["collapsing_accuracy"]

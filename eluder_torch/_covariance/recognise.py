@@ -1,15 +1,13 @@
 """Turn a user's kernel into a covariance, in one pass that also checks it against the points."""
 
 import functools
-import math
 import reprlib
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from .._util.checks import extremes, first_entry, require_finite
-from .._util.devices import for_float64
 from .._util.memory import is_limited, set_aside
 from .._util.modes import eager, traced, values_of
 from .._util.operators import guard
@@ -18,8 +16,8 @@ from .composite import Product, Sum
 from .extra_kernels import Categorical, FormKernel, Transformed
 from .forms import Covariance, FeatureBlock, Features, General, Levels, Stationary
 from .formulas import PeriodicKernel, RQKernel
+from .lone import LoneKernel, lone_kernel
 from .probe import RowByRow, refuse_known_faults
-from .profiles import Profile
 from .safe_forwards import replace_unsafe_parts, scaling_rate
 from .shadow import behaves_as, draw_late_weights, gpytorch, make_shadow, profile_of, value_of
 from .stacked import Stacked
@@ -82,8 +80,8 @@ def as_covariance(
         if frozen or not is_traceable(kernel):
             return _untraced(kernel, x, frozen=frozen, once=once)
         return _recognise(kernel, x.shape[-1], None, _unit_scale(kernel, x.device), True)
-    if not frozen and (plain := _plain_form(kernel, x)) is not None:
-        return plain
+    if not frozen and (lone := lone_kernel(kernel, x)) is not None and lone.is_valid():
+        return lone.covariance()
     draw_late_weights(kernel, x)
     if is_limited():
         entries = sum(tensor.numel() for tensor in (*kernel.parameters(), *kernel.buffers()))
@@ -228,61 +226,15 @@ def _layers(kernel: Any) -> list[Any]:
     return [kernel, *_layers(kernel.base_kernel)] if scaled else [kernel]
 
 
-def lone_base(kernel: Any, x: Tensor) -> Any:
-    """The RBF or Matérn kernel that this is, or is a scale of, on all columns. Otherwise None."""
-    scaled = behaves_as(kernel, _kernels.ScaleKernel)
-    base = kernel.base_kernel if scaled else kernel
-    if profile_of(base) is None or kernel.active_dims is not None:
-        return None
-    fits = base.ard_num_dims is None or base.ard_num_dims == x.shape[-1]
-    return base if fits and not (scaled and kernel.ard_num_dims) else None
-
-
-def check_lone_kernel(
-    lengthscale: Tensor,
-    outputscale: Tensor,
-    raw_lengthscale: Tensor,
-    raw_outputscale: Tensor | None,
-) -> None:
+def check_lone_kernel(kernel: LoneKernel) -> None:
     """What `as_covariance` refuses in such a kernel, for code that holds only its tensors."""
-    if raw_outputscale is None:
-        _finite_parameters(outputscale, [raw_lengthscale], "raw_lengthscale")
-    else:
-        names = "raw_outputscale\nbase_kernel.raw_lengthscale"
-        _finite_parameters(outputscale, [raw_outputscale, raw_lengthscale], names)
-    _positive(outputscale, "outputscale")
-    _positive(lengthscale, "lengthscale")
-
-
-def _plain_form(kernel: Any, x: Tensor) -> Stationary | None:
-    """A valid RBF or Matérn kernel, read without the cost of a stand-in.
-
-    None for anything else, and for every fault, which the full check then names.
-    """
-    if (base := lone_base(kernel, x)) is None:
-        return None
-    lengthscale, outputscale = _plain_value(base, "lengthscale", _kernels.Kernel, x), None
-    if base is not kernel:
-        outputscale = _plain_value(kernel, "outputscale", _kernels.ScaleKernel, x)
-    if lengthscale is None or (base is not kernel and outputscale is None):
-        return None
-    scale = _one(x.device) if outputscale is None else outputscale
-    return Stationary(cast(Profile, profile_of(base)), lengthscale.reciprocal(), scale, None)
-
-
-def _plain_value(kernel: Any, name: str, owner: type, x: Tensor) -> Tensor | None:
-    """A parameter under GPyTorch's plain positive constraint, in float64, if it is valid."""
-    raw = kernel._parameters.get(f"raw_{name}")
-    constraint = kernel._modules.get(f"raw_{name}_constraint")
-    if raw is None or raw.numel() == 0 or type(constraint) is not gpytorch.constraints.Positive:
-        return None
-    if getattr(type(kernel), name) is not getattr(owner, name):
-        return None
-    if raw.dtype is not torch.float64 or raw.device != x.device:
-        raw = for_float64(raw).to(x.device, torch.float64)
-    value: Tensor = constraint.transform(raw)
-    least, most = extremes(value)
-    return value if least > 0 and most < math.inf else None
+    raw, names = [kernel.raw_lengthscale], "raw_lengthscale"
+    if kernel.raw_outputscale is not None:
+        raw, names = [kernel.raw_outputscale, *raw], f"raw_outputscale\nbase_kernel.{names}"
+    _finite_parameters(kernel.lengthscale, raw, names)
+    for name in ("outputscale", "lengthscale"):
+        if (values := getattr(kernel, name)) is not None:
+            _positive(values, name)
 
 
 def as_scalar_covariance(kernel: Kernel | None, x: Tensor) -> Covariance:

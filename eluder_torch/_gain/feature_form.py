@@ -58,7 +58,6 @@ def as_rows(x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, strict
         rows, level = within_feature_memory(x, x.shape[:-2], 0), noise.item()
         least, most = (trace / level for trace in traces_of(rows))
         _check_trace(most, x.shape[-2], strict)
-        rows = rows.clone() if needs_graph(rows) else rows
     return Rows(rows, level, least / min(rows.shape[-2:]), most)
 
 

@@ -1,8 +1,8 @@
 """The gain of float32 features in float32, where a float64 measurement shows that this will do.
 
-No figure of conditioning foretells the error: sums of equal terms, as from binary features, round
-the same way at every step and lose a hundred times more than usual. So the error is measured.
-With A = I + YYᵀ, its computed inverse W and normal rows v, the residuals r = v − vWA are exact in
+No figure of conditioning bounds the error: sums of equal terms, as from binary features, round the
+same way at every step and lose a hundred times more than usual. So the error is measured. With
+A = I + YYᵀ, its computed inverse W and normal rows v, the residuals r = v − vWA are exact in
 float64 for the price of two thin products. The gain is off by the mean of r·v, and a root mean
 square over the v estimates the norm of the gradient's error.
 """
@@ -14,76 +14,127 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .._numerics.blocks import Unresolved, factorise, inverse, one_batch, row_blocks
+from .._numerics.blocks import Unresolved, factorise, inverse, row_blocks
 from .._numerics.linalg import diagonal
 from .._util.checks import extremes
-from .._util.memory import chunks
-from .fused_features import drop_radial_parts
-from .rows import Rows, gram_rows
+from .._util.memory import chunks, empty
+from .rows import Rows, drop_radial_parts, gram_rows, through_node
 
 # Eight probes make a norm seem four times too small once in 7,000 at worst, which is at rank one.
 _PROBES = 8
 _TOLERANCE = 5e-6  # on the measured relative errors, so a quarter of what is promised
-_NORMALISING = 4 * 2.0**-24  # its rounding, which the probes do not see, beside the whole slope
-NOISES = 1e-12, 1e12  # between which no square that matters leaves float32's range
+_ROUNDOFF = 2.0**-24
+_LEAST_WORK = 2**24  # multiplications in a Gram matrix; below, the check costs what it saves
+_HOPELESS = (
+    2.5  # a mean diagonal entry over its pivot, among the first few, that spares the attempt
+)
+
+
+def suits_float32(rows: Rows) -> bool:
+    """Whether float32 is worth trying. It reads values, so it is not for a GPU."""
+    x = rows.x
+    if x.dtype == torch.float64 or not x.is_cpu or x.numel() * min(x.shape[-2:]) < _LEAST_WORK:
+        return False
+    # Between these, no square that matters leaves float32's range.
+    return 1e-12 <= rows.noise <= 1e12 and rows.trace <= 1e12 and not _products_are_coarse()
+
+
+def _products_are_coarse() -> bool:
+    """Whether the user lets the CPU round the factors of float32 products."""
+    if hasattr(torch.backends.mkldnn, "matmul"):  # where the older question can raise
+        return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
+    return torch.get_float32_matmul_precision() == "medium"
+
+
+def float32_gain(rows: Rows) -> Tensor:
+    return through_node(_Float32Gain, rows)
 
 
 class _Float32Gain(torch.autograd.Function):
     """The gradient is part of what is checked, so the forward pass computes it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Rows) -> Tensor:
+    def forward(ctx: Any, x: Tensor, beside: Tensor | None, rows: Rows) -> Tensor:
+        z, norms = _scaled(x, rows.unit)
+        wide, slope = _wide(z), None
         with torch.autocast("cpu", enabled=False):
-            gain, slope, norms = _checked_results(x.float(), rows, ctx.needs_input_grad[0])
-        ctx.rows = rows.without_rows()
-        ctx.save_for_backward(x, slope, norms)
-        return gain
+            _require_hope(wide, rows.noise)
+            blocks = row_blocks(wide.shape[-2], z)
+            factor = factorise(gram_rows(wide, rows.noise), blocks, careful=False)
+            weights = inverse(*factor).double()
+        gain = diagonal(factor[0]).double().log().sum(-1).mul_(2)
+
+        probes, shift = _probes(wide.shape[-2]), _radial_share(weights, rows, z)
+        image, residuals = _probed(probes, weights, shift, wide, rows.noise)
+        # The trace that the probes estimate, and two standard errors of that estimate.
+        _require_within((residuals * probes).sum((-2, -1)).abs() + _norm(residuals), gain)
+        if beside is not None:
+            # What W·wide lacks has this norm, since wide·wideᵀ = noise·(A − I).
+            lacking = residuals @ weights
+            error = ((residuals - lacking) * lacking).sum((-2, -1)).abs().mul_(rows.noise).sqrt_()
+            slope = _checked_slope(z, norms, weights, shift, image, error, rows.trace * rows.noise)
+        ctx.noise = rows.noise
+        ctx.save_for_backward(slope, norms)
+        return gain.float()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        x, slope, norms = ctx.saved_tensors
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            return ctx.rows.slope_with_graph(x, upstream), None
-        factor = (upstream[..., None, None] if upstream.ndim else upstream) * (2 / ctx.rows.noise)
-        return slope * (factor if norms is None else factor / norms), None
+            return None, upstream, None
+        slope, norms = ctx.saved_tensors
+        return _pulled_back(slope, norms, upstream, ctx.noise), None, None
 
 
-def _checked_results(
-    z: Tensor, rows: Rows, train: bool
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gain, noise/2 times its gradient in the scaled rows, and any norms taken out."""
-    norms = None
-    if rows.unit:
-        norms = vector_norm(z, dim=-1, keepdim=True)
-        least, most = extremes(norms)
-        if not 1e-15 < least <= most < 1e15:
-            raise Unresolved("squares leave the range of float32")
-        z = z / norms
-    tall = z.shape[-2] > z.shape[-1]
-    wide = z.mT if tall else z
-    factor = factorise(gram_rows(wide, rows.noise), row_blocks(wide.shape[-2], z), careful=False)
-    gain, weights = diagonal(factor[0]).double().log().sum(-1).mul_(2), inverse(*factor)
+def float32_slope(
+    z: Tensor, norms: Tensor | None, weights: Tensor, rows: Rows, upstream: Tensor
+) -> Tensor:
+    """The gradient by a float32 product, from the scaled rows and their inverse in float64."""
+    if norms is not None:
+        norms = _moderate(norms).float()
+    probes, shift = _probes(weights.shape[-1]), _radial_share(weights, rows, z)
+    solved = probes @ weights
+    image = (solved if shift is None else solved - shift[..., None] * probes) @ _wide(z)
+    error, energy = z.new_zeros(z.shape[:-2]), rows.trace * rows.noise
+    slope = _checked_slope(z, norms, weights.clone(), shift, image, error, energy)
+    return _pulled_back(slope, norms, upstream, rows.noise)
 
-    probes, exact = _probes(wide.shape[-2]), weights.double()
-    image, residuals = _probed(probes, exact, wide, rows.noise)
-    # The trace that the probes estimate, and two standard errors of that estimate.
-    _require_within((residuals * probes).sum((-2, -1)).abs() + _norm(residuals), gain)
-    if not train:
-        return gain.float(), None, None
 
-    # What is missing from probes·W·wide has this norm, since wide·wideᵀ = noise·(A − I).
-    missing = residuals @ exact
-    error = ((residuals - missing) * missing).sum((-2, -1)).abs().mul_(rows.noise).sqrt_()
-    slope = z @ weights.mT if tall else weights @ z
-    error += _norm(image.sub_(probes.float() @ (slope.mT if tall else slope)))
-    if norms is None:
-        _require_within(error, _norm(slope))
-    else:
-        error += _NORMALISING * _norm(slope)
-        drop_radial_parts(slope, z)
-        size = _norm(vector_norm(slope, dim=-1, keepdim=True) / norms)
-        _require_within(error / norms.amin((-2, -1)), size)
-    return gain.float(), slope, norms
+def _moderate(norms: Tensor) -> Tensor:
+    least, most = extremes(norms)
+    if not 1e-15 < least <= most < 1e15:
+        raise Unresolved("squares leave the range of float32")
+    return norms
+
+
+def _scaled(x: Tensor, unit: bool) -> tuple[Tensor, Tensor | None]:
+    """The rows in float32, and any norms taken out."""
+    if not unit:
+        return x.float(), None
+    norms = _moderate(vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32))
+    return torch.div(x, norms, out=empty(x.shape, x.device, torch.float32)), norms
+
+
+def _wide(z: Tensor) -> Tensor:
+    return z.mT if z.shape[-2] > z.shape[-1] else z
+
+
+def _require_hope(wide: Tensor, noise: float) -> None:
+    """Features that are far from independent show it in a corner of their Gram matrix."""
+    corner = gram_rows(wide[..., :32, :], noise)(slice(None))
+    pivots = diagonal(torch.linalg.cholesky_ex(corner).L)
+    if not (diagonal(corner) / (pivots * pivots)).mean().item() <= _HOPELESS:
+        raise Unresolved("the features are too dependent for float32")
+
+
+def _radial_share(weights: Tensor, rows: Rows, z: Tensor) -> Tensor | None:
+    """For unit rows, the mean of zᵀWz, shape (..., 1).
+
+    Normalising discards that multiple of each row from the gradient, and with spread rows it is
+    most of it. Taken from W's diagonal beforehand, it leaves no rounding behind.
+    """
+    if not rows.unit:
+        return None
+    return (1 - diagonal(weights)).sum(-1, keepdim=True) * (rows.noise / z.shape[-2])
 
 
 @functools.lru_cache(16)
@@ -95,15 +146,64 @@ def _probes(size: int) -> Tensor:
         return normal / _PROBES**0.5
 
 
-def _probed(probes: Tensor, weights: Tensor, wide: Tensor, noise: float) -> tuple[Tensor, Tensor]:
-    """probes·weights·wide and probes·(I − weights·A) in float64, with no whole copy of `wide`."""
+def _probed(
+    probes: Tensor, weights: Tensor, shift: Tensor | None, wide: Tensor, noise: float
+) -> tuple[Tensor, Tensor]:
+    """probes·(W − shift)·wide and probes·(I − WA) in float64, with no whole copy of `wide`."""
     solved = probes @ weights
     images, residuals = [], probes - solved
-    for columns in chunks(wide.shape[-1], 2 * wide.numel() // wide.shape[-1]):
+    if shift is not None:
+        solved = torch.cat([solved, solved - shift[..., None] * probes], -2)
+    for columns in chunks(wide.shape[-1], wide.numel() // wide.shape[-1]):
         part = wide[..., columns].double()
-        images.append(solved @ part)
-        residuals.sub_(images[-1] @ part.mT, alpha=1 / noise)
+        both = solved @ part
+        images.append(both[..., -_PROBES:, :])
+        residuals.sub_(both[..., :_PROBES, :] @ part.mT, alpha=1 / noise)
     return torch.cat(images, -1), residuals
+
+
+def _checked_slope(
+    z: Tensor,
+    norms: Tensor | None,
+    weights: Tensor,
+    shift: Tensor | None,
+    image: Tensor,
+    error: Tensor,
+    energy: float,
+) -> Tensor:
+    """noise/2 times the gradient in the scaled rows. `error` is what `weights` already cost it.
+
+    `image` is the probes' exact product with it. `energy` is about ‖z‖². `weights` are
+    overwritten.
+    """
+    if shift is not None:
+        diagonal(weights).sub_(shift)
+    # Spare the product where even its usual rounding would be too much.
+    usual = _norm(weights) * (_ROUNDOFF * (energy / weights.shape[-1]) ** 0.5)
+    _require_within(error + usual, _norm(image))
+    with torch.autocast("cpu", enabled=False):
+        narrow, slope = weights.float(), empty(z.shape, z.device, torch.float32)
+        z = z if z.dtype == torch.float32 else empty(z.shape, z.device, torch.float32).copy_(z)
+        probes = _probes(narrow.shape[-1]).float()
+        if z.shape[-2] > z.shape[-1]:
+            found = (torch.matmul(z, narrow.mT, out=slope) @ probes.mT).mT
+        else:
+            found = probes @ torch.matmul(narrow, z, out=slope)
+    error = error + _norm(image - found)
+    if norms is None:
+        _require_within(error, _norm(slope))
+        return slope
+    drop_radial_parts(slope, z)
+    # Normalising adds a few roundings, which the probes do not see.
+    error = (error + 4 * _ROUNDOFF * _norm(image)) / norms.amin((-2, -1))
+    _require_within(error, _norm(vector_norm(slope, dim=-1, keepdim=True) / norms))
+    return slope
+
+
+def _pulled_back(slope: Tensor, norms: Tensor | None, upstream: Tensor, noise: float) -> Tensor:
+    factor = (upstream[..., None, None] if upstream.ndim else upstream) * (2 / noise)
+    # Not in place: under a vectorised Jacobian, `upstream` has a hidden batch dimension.
+    return slope * (factor if norms is None else factor / norms)
 
 
 def _norm(matrices: Tensor) -> Tensor:
@@ -111,17 +211,5 @@ def _norm(matrices: Tensor) -> Tensor:
 
 
 def _require_within(error: Tensor, size: Tensor) -> None:
-    if not (error / size.abs()).max().item() <= _TOLERANCE:
+    if not extremes(error / size.abs())[1] <= _TOLERANCE:
         raise Unresolved("float32 loses too many digits")
-
-
-def products_are_coarse() -> bool:
-    """Whether the user lets the CPU round the factors of float32 products."""
-    if hasattr(torch.backends.mkldnn, "matmul"):  # where the older question can raise
-        return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
-    return torch.get_float32_matmul_precision() == "medium"
-
-
-def float32_gain(rows: Rows) -> Tensor:
-    gain: Tensor = _Float32Gain.apply(one_batch(rows.x), rows)  # type: ignore[no-untyped-call]
-    return gain.view(rows.x.shape[:-2]) if rows.x.ndim > 3 else gain

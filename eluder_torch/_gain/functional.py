@@ -3,17 +3,15 @@
 from torch import Tensor
 
 from .._covariance.recognise import Kernel
-from .._util.checks import TensorLike, require_choice
+from .._util.checks import TensorLike, require_choice, result_dtype
 from .._util.devices import hands_back
-from .._util.modes import traced
 from .compilable import compilable
+from .compiled import feature_gain, kernel_request_gain
 from .feature_form import feature_increments
 from .kernel_form import kernel_gain
 from .logdet import METHODS, Method
-from .lone_kernel import is_lone, lone_gain
 from .padding import check_padded_request, unpacked
-from .paths import feature_gain, solve
-from .request import GainRequest, check_request
+from .request import GainRequest, check_request, lone_request
 
 
 @compilable
@@ -61,8 +59,9 @@ def information_gain(
     require_choice(method, "method", METHODS)
     if mask is None:
         alone = given is None and given_noise is None and method == "auto"
-        if alone and traced() and is_lone(x, kernel, noise):
-            return lone_gain(x, kernel, noise)  # type: ignore[arg-type]
+        if alone and (lone := lone_request(x, kernel, noise)) is not None:
+            gain = kernel_request_gain(lone, method)
+            return gain if gain.dtype is lone.x.dtype else gain.to(result_dtype(lone.x))
         request, dtype = check_request(x, kernel, noise, given, given_noise, narrow=alone)
     else:
         request, dtype, _ = check_padded_request(x, kernel, noise, given, given_noise, mask)
@@ -116,7 +115,7 @@ def gain_of(request: GainRequest, method: Method = "auto") -> Tensor:
     if request.covariance.explicit:
         gain = feature_gain(*_features(request), method, request.strict)
     else:
-        gain, _ = solve(request, method, tracing=traced())
+        gain = kernel_request_gain(request, method)
     return gain if gain.shape == request.batch else gain.expand(request.batch)
 
 

@@ -1,13 +1,15 @@
 """The checked arguments of one gain computation."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._covariance.forms import Covariance
-from .._covariance.recognise import Kernel, as_covariance
-from .._covariance.resolution import checked_resolution
+from .._covariance.lone import LoneKernel, lone_kernel
+from .._covariance.recognise import Kernel, as_covariance, check_lone_kernel
+from .._covariance.resolution import checked_resolution, require_resolved
 from .._util.checks import (
     TensorLike,
     as_given_noise,
@@ -17,6 +19,7 @@ from .._util.checks import (
     broadcast_batches,
     result_dtype,
 )
+from .._util.modes import under_transform
 
 
 @dataclass(eq=False)
@@ -72,3 +75,36 @@ def check_request(
     seen_variances = as_given_noise(given_noise, seen, variances)
     points = points if narrow and kernel is None else points.double()
     return GainRequest(covariance, points, variances, seen, seen_variances, strict=True), dtype
+
+
+@dataclass(eq=False)
+class LoneRequest:
+    """The commonest call, before any value is checked: on small sets the checks cost the most.
+
+    It has a lone RBF or Matérn kernel, one noise, nothing given, and no fault in its shapes.
+    """
+
+    kernel: LoneKernel
+    x: Tensor  # in its own type
+    noise: Tensor  # (1,)
+
+    def checked(self) -> GainRequest:
+        points = as_points(self.x, "x").double()
+        check_lone_kernel(self.kernel)
+        covariance, nothing = self.kernel.covariance(), points.new_empty(0, points.shape[-1])
+        require_resolved(covariance, self.x, "x")
+        return GainRequest(covariance, points, self.noise, nothing, self.noise, strict=True)
+
+
+def lone_request(x: Any, kernel: Any, noise: Any) -> LoneRequest | None:
+    """None for a call of any other kind."""
+    if kernel is None or type(noise) not in (float, int) or not 0 < noise < 1e300:
+        return None
+    if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided):
+        return None
+    if x.ndim < 2 or x.numel() == 0 or x.is_mps or under_transform():
+        return None
+    if (lone := lone_kernel(kernel, x)) is None or lone.lengthscale.ndim > 2:
+        return None
+    batched = lone.outputscale is not None and lone.outputscale.ndim > 0
+    return None if batched else LoneRequest(lone, x, as_noise(noise, "noise", x))

@@ -1,24 +1,24 @@
 """Explicit features whose gain is wanted with nothing given, and what their fast paths share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._numerics.blocks import plus_product, take_rows
+from .._numerics.blocks import one_batch, plus_product, take_rows
 from .._numerics.linalg import diagonal, log_pivots, ridge_root
 from .._util.checks import extremes
+from .._util.memory import chunks
 from .._util.modes import values_of
+
+_NO_ROWS = torch.empty(0, device="cpu")
 
 
 @dataclass(eq=False)
 class Rows:
-    """Features in any floating type, how they are to be scaled, and what is known of the result.
-
-    `x` must not be the user's own tensor: it is kept for the backward pass, and a higher
-    derivative would run its hooks a second time.
-    """
+    """Features in any floating type, how they are to be scaled, and what is known of the result."""
 
     x: Tensor
     noise: float
@@ -35,14 +35,39 @@ class Rows:
             rows = rows * squares.where(squares != 0, 1).rsqrt()
         return rows if self.noise == 1 else rows * self.noise**-0.5
 
-    def without_rows(self) -> "Rows":
+    def settings(self) -> "Rows":
         """What a node may hold on to: only the tensors that it saves are freed after backward."""
-        return replace(self, x=self.x.new_empty(0))
+        return Rows(_NO_ROWS, self.noise, self.least, self.trace, self.unit)
 
-    def slope_with_graph(self, x: Tensor, upstream: Tensor) -> Tensor:
-        """What a fused backward pass returns when a higher derivative is wanted."""
-        gain = qr_gain(replace(self, x=x).whitened())
-        return torch.autograd.grad(gain, x, upstream, create_graph=True)[0]
+
+class _HigherOrder(torch.autograd.Function):
+    """Stands beside a fused node, and takes its gradient over when that needs a graph of its own.
+
+    Only then is x read again, so otherwise a later layer may overwrite it, and no copy is needed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: Rows) -> Tensor:
+        ctx.rows = rows.settings()
+        ctx.save_for_backward(x)
+        ctx.set_materialize_grads(False)
+        return x.new_empty(x.shape[:-2], dtype=torch.float64)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
+        if upstream is None:
+            return None, None
+        (x,) = (saved.view_as(saved) for saved in ctx.saved_tensors)  # a view has no hooks to rerun
+        gain = qr_gain(replace(ctx.rows, x=x).whitened())
+        return torch.autograd.grad(gain, x, upstream, create_graph=True)[0], None
+
+
+def through_node(node: Any, rows: Rows, *options: Any) -> Tensor:
+    """Apply a fused node to (x, beside, rows, *options). It hands `beside` any higher order."""
+    x = one_batch(rows.x)
+    beside = _HigherOrder.apply(x, rows) if x.requires_grad and torch.is_grad_enabled() else None  # type: ignore[no-untyped-call]
+    gain: Tensor = node.apply(x, beside, rows, *options)
+    return gain.view(rows.x.shape[:-2]) if rows.x.ndim > 3 else gain
 
 
 def safe_trace(dtype: torch.dtype) -> float:
@@ -72,6 +97,17 @@ def gram_rows(wide: Tensor, noise: float) -> Callable[[slice], Tensor]:
         return rows
 
     return rows_of
+
+
+def row_chunks(x: Tensor) -> Iterator[slice]:
+    return chunks(x.shape[-2], 4 * x.numel() // x.shape[-2], device=x.device)
+
+
+def drop_radial_parts(slope: Tensor, units: Tensor) -> None:
+    """Normalising undoes any move of a row along itself."""
+    for rows in row_chunks(units):
+        part, unit = take_rows(slope, rows), take_rows(units, rows)
+        part.addcmul_(unit, (part * unit).sum(-1, keepdim=True), value=-1)
 
 
 def tall(rows: Tensor) -> Tensor:

@@ -318,7 +318,7 @@ def _gain_of_features(
     if rows.trace > RESOLVED_TRACE:  # which the public function warns of, or refuses
         gain = information_gain(replace(rows, noise=1.0).whitened(), noise=rows.noise)
     else:
-        gain, _ = solve(rows)
+        gain = solve(rows)
     return _watched(gain).to(result_dtype(x))
 
 
@@ -330,9 +330,9 @@ def _as_rows(x: Tensor, kept: Tensor | None, normalize: Normalize, noise: float)
     unit = normalize == "rows" and x.dtype != torch.float64 and kept is None
     if kept is not None:  # a padded set gets the energy of a full one
         x = _normalized(x, kept, normalize) * _filled(kept).rsqrt()[..., None]
-    elif unit or normalize == "none":
-        x = x.clone() if x.requires_grad else x
-    else:
+    elif normalize == "none" and x.dtype == torch.float64:
+        x = x.clone()  # the backward pass reads these very rows, which a later layer may overwrite
+    elif not unit and normalize != "none":
         x = _normalized(x, None, normalize)
     if normalize == "none" and unread:
         return Rows(_whitened_or_nan(x.double(), noise), 1.0, 0.0, RESOLVED_TRACE, unread=True)

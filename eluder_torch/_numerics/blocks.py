@@ -22,7 +22,7 @@ def row_blocks(size: int, like: Tensor) -> list[slice]:
     many = like.ndim > 2 and like.shape[0] * size**2 > 2**17
     if not like.is_cpu or size <= (48 if many else 128):
         return [slice(0, size)]
-    step = 32 if many and size <= 256 else 88 if size <= 768 else 128
+    step = 32 if many and size <= 256 else 64 if size <= 768 else 128
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
@@ -44,11 +44,18 @@ def plus_product(
     return add(left, right, beta=beta, alpha=alpha)
 
 
+def _product_into(target: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Store left·right and return it. A batched product is slow to write into a view."""
+    if target.ndim == 2:
+        return torch.mm(left, right, out=target)
+    target.copy_(product := left @ right)
+    return product
+
+
 def padded_empty(shape: Sequence[int], like: Tensor) -> Tensor:
     """Matrices with gaps, as rows a power of two apart evict each other from the cache."""
-    if like.dtype == torch.float64:
-        return empty((*shape[:-1], shape[-1] + 8), like.device)[..., : shape[-1]]
-    return like.new_empty(*shape[:-1], shape[-1] + 16)[..., : shape[-1]]
+    wider = (*shape[:-1], shape[-1] + 64 // like.dtype.itemsize)
+    return empty(wider, like.device, like.dtype)[..., : shape[-1]]
 
 
 def _root(corner: Tensor) -> Tensor:
@@ -69,7 +76,7 @@ def factorise(
     rows, size = rows_of(blocks[0]), blocks[-1].stop
     if len(blocks) == 1:
         return [torch.linalg.cholesky_ex(rows.mT, check_errors=careful).L.mT]
-    upper = padded_empty((*rows.shape[:-2], size, size), rows).mT  # products prefer its columns
+    upper = padded_empty((*rows.shape[:-2], size, size), rows)
     roots = []
     for block in blocks:
         if block.start:
@@ -83,10 +90,10 @@ def factorise(
             break
         if careful:
             beside = torch.linalg.solve_triangular(corner, beside.mT, upper=True, left=False).mT
+            upper[..., block, block.stop :] = beside
         else:
             roots.append(_root(corner))
-            beside = roots[-1].mT @ beside
-        upper[..., block, block.stop :] = beside
+            _product_into(upper[..., block, block.stop :], roots[-1].mT, beside)
     return [upper, *roots]
 
 
@@ -105,8 +112,8 @@ def inverse(upper: Tensor, *roots: Tensor) -> Tensor:
         corner, rest = root @ root.mT, slice(block.stop, size)
         if block.stop < size:
             coupling = root.neg() @ upper[..., block, rest]
-            beside = result[..., block, rest] = coupling @ result[..., rest, rest].mT
+            beside = _product_into(result[..., block, rest], coupling, result[..., rest, rest].mT)
             result[..., rest, block] = beside.mT
-            corner = plus_product(corner, beside, coupling.mT)
+            (corner.addmm_ if corner.ndim == 2 else corner.baddbmm_)(beside, coupling.mT)
         result[..., block, block] = corner
     return result

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from .checks import as_number
 from .errors import MemoryLimitError, Message
-from .modes import queues_work, surely_at_most, traced, values_of
+from .modes import queues_work, surely_at_most, traced, under_transform, values_of
 from .operators import guard
 
 _ALWAYS_FITS = 2**26  # bytes; asking the system costs more than such an allocation
 _CHUNK_ENTRIES = 2**19  # 4 MB of float64 stays in cache
 _DEVICE_CHUNK_ENTRIES = 2**25  # a GPU needs this much work to hide the cost of starting it
-_HUGE_ENTRIES = 2**19  # NumPy asks for huge pages from 4 MB on
+_HUGE_BYTES = 2**22  # from which NumPy asks for huge pages
 _CHUNK_SHARE = 1 / 32  # of a limit, for one temporary
 _SPARE_SHARE = 0.75  # of what there is; the rest is for temporaries
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -106,7 +106,11 @@ def require_memory(
 
 def within_memory(x: Tensor, entries: int, what: str, counts: list[int], remedy: str) -> Tensor:
     """`require_memory` as a guard on x. `what` is a template for `counts` and x's `shape`."""
-    if traced() and surely_at_most(8 * entries, _ALWAYS_FITS):
+    if traced():
+        small = surely_at_most(8 * entries, _ALWAYS_FITS)
+    else:
+        small = 8 * entries <= min(_room(), _ALWAYS_FITS)
+    if small and not under_transform():
         return x
     return _fits(x, list(x.shape), entries, what, counts, remedy)
 
@@ -116,15 +120,14 @@ def _fits(
     x: Tensor, shape: list[int], entries: int, what: str, counts: list[int], remedy: str
 ) -> None:
     sets = max(values_of(x).numel(), 1) // max(math.prod(shape), 1)  # those that vmap hides
-    if 8 * sets * entries > min(_room(), _ALWAYS_FITS):
-        require_memory(sets * entries, x.device, what.format(*counts, shape=tuple(shape)), remedy)
+    require_memory(sets * entries, x.device, what.format(*counts, shape=tuple(shape)), remedy)
 
 
-def empty(shape: Sequence[int], device: torch.device) -> Tensor:
-    """Allocate float64. NumPy asks for huge pages, which makes a first write much cheaper."""
-    if device.type == "cpu" and math.prod(shape) >= _HUGE_ENTRIES:
-        return torch.from_numpy(np.empty(shape))
-    return torch.empty(tuple(shape), dtype=torch.float64, device=device)
+def empty(shape: Sequence[int], device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
+    """NumPy asks for huge pages, which makes a first write much cheaper. `dtype` is a float's."""
+    if device.type == "cpu" and math.prod(shape) * dtype.itemsize >= _HUGE_BYTES:
+        return torch.from_numpy(np.empty(shape, f"f{dtype.itemsize}"))
+    return torch.empty(tuple(shape), dtype=dtype, device=device)
 
 
 def chunks(

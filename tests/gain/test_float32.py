@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import normalize
 
 import eluder_torch as et
-from eluder_torch._gain import paths
+from eluder_torch._gain import float32, paths
 
 PROMISED = 2e-5
 
@@ -15,7 +15,7 @@ def one_hot(count, dims):
     return torch.eye(dims)[torch.randint(dims, (count,))]
 
 
-# From normal rows x and a spread s. Equal terms round alike, so the discrete kinds are the hard ones.
+# From normal rows x and a spread s. Equal terms round alike, which makes discrete kinds hard.
 KINDS = {
     "spread": lambda x, s: x,
     "decaying": lambda x, s: x * torch.arange(1, x.shape[1] + 1) ** -(2 * s**0.25),
@@ -58,7 +58,7 @@ def errors(x, noise, unit):
 def accepted(monkeypatch):
     """The float32 path is tried at every size, and this lists the results that it returns."""
     results, gain = [], paths.float32_gain
-    monkeypatch.setattr(paths, "_FLOAT32_FROM", 0)
+    monkeypatch.setattr(float32, "_LEAST_WORK", 0)
     monkeypatch.setattr(paths, "float32_gain", lambda r: results.append(gain(r)) or results[-1])
     return results
 

@@ -32,7 +32,7 @@ def collapsed(*shape):
 @pytest.mark.parametrize("noise", [1, 1.0, torch.tensor(1), torch.ones(1), [1.0]])
 def test_the_type_of_the_noise_chooses_nothing(noise, taken):
     et.information_gain(rand(5, 2), kernel=RBF, noise=noise)
-    et.information_gain(spread(512, 128), noise=noise)
+    et.information_gain(spread(1024, 128), noise=noise)
     assert taken == ["fused kernel", "float32"]
 
 
@@ -42,7 +42,8 @@ def test_the_type_of_the_noise_chooses_nothing(noise, taken):
         (rand(5, 2), {"kernel": gpytorch.kernels.MaternKernel()}, ["fused kernel"]),
         (rand(3, 200, 2), {"kernel": RBF, "given": rand(9, 2)}, ["fused kernel"]),
         (rand(3, 2, 2), {"kernel": RBF, "given": rand(9, 2)}, ["gram"]),
-        (rand(5, 2), {"kernel": RBF, "noise": 1e-9}, ["fused kernel", "gram"]),
+        (rand(5, 2), {"kernel": RBF, "noise": [1e-9]}, ["fused kernel", "gram"]),
+        (rand(1100, 2), {"kernel": RBF}, ["checked", "fused kernel"]),
         (rand(5, 2), {"kernel": RBF, "method": "slogdet"}, ["gram"]),
         (rand(5, 2), {"kernel": RBF + RBF}, ["gram"]),
         (rand(5, 2), {}, ["fused features"]),
@@ -51,11 +52,11 @@ def test_the_type_of_the_noise_chooses_nothing(noise, taken):
         (rand(5, 2), {"method": "qr"}, ["qr"]),
         (torch.ones(5, 2).double(), {"noise": 1e-12}, ["fused features", "qr"]),
         (spread(20, 8), {}, ["fused features"]),
-        (spread(512, 128).double(), {}, ["fused features"]),
-        (spread(512, 128).bfloat16(), {}, ["float32"]),
-        (spread(2, 128, 512), {}, ["float32"]),
-        (spread(512, 128), {"method": "cholesky"}, ["feature gram"]),
-        (spread(512, 128), {"given": spread(3, 128)}, ["fused features"]),
+        (spread(1024, 128).double(), {}, ["fused features"]),
+        (spread(1024, 128).bfloat16(), {}, ["float32"]),
+        (spread(2, 128, 600), {}, ["float32"]),
+        (spread(1024, 128), {"method": "cholesky"}, ["feature gram"]),
+        (spread(1024, 128), {"given": spread(3, 128)}, ["fused features"]),
     ],
 )
 def test_layers(x, options, expected, taken):
@@ -63,9 +64,9 @@ def test_layers(x, options, expected, taken):
     assert taken == expected
 
 
-@pytest.mark.parametrize(("draw", "last"), [(spread, "float32"), (collapsed, "fused features")])
+@pytest.mark.parametrize(("draw", "last"), [(spread, "float32"), (collapsed, "mixed")])
 def test_the_regulariser(draw, last, taken):
-    et.neural.GainRegularizer()(draw(512, 128).requires_grad_())
+    et.neural.GainRegularizer()(draw(1024, 128).requires_grad_())
     assert taken[-1] == last
 
 

@@ -1,18 +1,22 @@
 """Check explicit features, condition them on what is given, and find their increments."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._numerics.linalg import identity, log_pivots, ridge_root, solve_lower
-from .._posterior.precision import check_precision, feature_error
+from .._posterior.precision import RESOLVED_TRACE, check_precision, feature_error
 from .._util.checks import broadcast_batches, result_dtype
 from .._util.memory import within_memory
 from .._util.modes import needs_graph, traced, under_transform
 from .._util.operators import guard, opaque
 from .logdet import Method, logdet1p
+from .request import is_plain_call
 from .rows import Rows, safe_trace, tall, traces_of
+
+_NARROW = torch.float32, torch.float16, torch.bfloat16
 
 
 def within_feature_memory(rows: Tensor, batch: tuple[int, ...], seen: int) -> Tensor:
@@ -22,18 +26,15 @@ def within_feature_memory(rows: Tensor, batch: tuple[int, ...], seen: int) -> Te
     return within_memory(rows, entries, "The gain of x with shape {shape}", [], remedy)
 
 
-def _check_trace(trace: float, count: int, strict: bool) -> None:
+@guard
+def _resolved_rows(rows: Tensor, given: Tensor, strict: bool) -> None:
+    trace = traces_of(rows)[1] + traces_of(given)[1]
     if not trace < 1e300:
         raise ValueError(
             f"‖x‖²/noise reaches {trace:.3g}, which overflows float64. Rescale x or raise noise."
         )
+    count = rows.shape[-2] + given.shape[-2]
     check_precision(feature_error(trace), points=count if strict else None)
-
-
-@guard
-def _resolved_rows(rows: Tensor, given: Tensor, strict: bool) -> None:
-    trace = traces_of(rows)[1] + traces_of(given)[1]
-    _check_trace(trace, rows.shape[-2] + given.shape[-2], strict)
 
 
 def whitened_rows(
@@ -48,17 +49,23 @@ def whitened_rows(
 
 
 def as_rows(x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, strict: bool) -> Rows:
-    """The same, but narrow rows with a constant noise stay as they are. Nothing is given them."""
-    if x.dtype == torch.float64 or noise.shape != (1, 1) or needs_graph(noise):
-        rows, level = whitened_rows(x, noise, given, given_noise, strict), 1.0
-        if under_transform() and traced():
-            return Rows(rows, level, 0.0, math.inf)
-        least, most = traces_of(rows)
-    else:
-        rows, level = within_feature_memory(x, x.shape[:-2], 0), noise.item()
-        least, most = (trace / level for trace in traces_of(rows))
-        _check_trace(most, x.shape[-2], strict)
-    return Rows(rows, level, least / min(rows.shape[-2:]), most)
+    """The same, unless `bare_rows` takes them as they are. Narrow rows have nothing given."""
+    constant = x.dtype != torch.float64 and noise.shape == (1, 1) and not needs_graph(noise)
+    if constant and (bare := bare_rows(x, noise.item())) is not None:
+        return bare
+    rows = whitened_rows(x, noise, given, given_noise, strict)
+    least, most = (0.0, math.inf) if under_transform() and traced() else traces_of(rows)
+    return Rows(rows, 1.0, least / min(rows.shape[-2:]), most)
+
+
+def bare_rows(x: Any, noise: Any) -> Rows | None:
+    """Features narrower than float64 and one noise, where their traces are all the check needed."""
+    if not (isinstance(x, Tensor) and x.dtype in _NARROW and is_plain_call(x, noise)) or traced():
+        return None
+    least, most = traces_of(within_feature_memory(x, x.shape[:-2], 0))
+    if not most / noise <= RESOLVED_TRACE:
+        return None
+    return Rows(x, noise, least / noise / min(x.shape[-2:]), most / noise)
 
 
 def _conditioned(rows: Tensor, given: Tensor) -> Tensor:

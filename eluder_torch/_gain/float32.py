@@ -8,6 +8,7 @@ square over the v estimates the norm of the gradient's error.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -143,7 +144,7 @@ def _probes(size: int) -> Tensor:
     with torch.inference_mode(False):
         generator, shape = torch.Generator().manual_seed(0), (_PROBES, size)
         normal = torch.randn(shape, generator=generator, dtype=torch.float64, device="cpu")
-        return normal / _PROBES**0.5
+        return normal / math.sqrt(_PROBES)
 
 
 def _probed(

@@ -7,10 +7,11 @@ from .._util.checks import TensorLike, require_choice, result_dtype
 from .._util.devices import hands_back
 from .compilable import compilable
 from .compiled import feature_gain, kernel_request_gain
-from .feature_form import feature_increments
+from .feature_form import bare_rows, feature_increments
 from .kernel_form import kernel_gain
 from .logdet import METHODS, Method
 from .padding import check_padded_request, unpacked
+from .paths import solve
 from .request import GainRequest, check_request, lone_request
 
 
@@ -59,7 +60,9 @@ def information_gain(
     require_choice(method, "method", METHODS)
     if mask is None:
         alone = given is None and given_noise is None and method == "auto"
-        if alone and (lone := lone_request(x, kernel, noise)) is not None:
+        if alone and kernel is None and (rows := bare_rows(x, noise)) is not None:
+            return solve(rows)
+        if alone and kernel is not None and (lone := lone_request(x, kernel, noise)) is not None:
             gain = kernel_request_gain(lone, method)
             return gain if gain.dtype is lone.x.dtype else gain.to(result_dtype(lone.x))
         request, dtype = check_request(x, kernel, noise, given, given_noise, narrow=alone)

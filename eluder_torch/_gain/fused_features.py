@@ -12,6 +12,7 @@ from .._numerics.blocks import (
     factorise,
     inverse,
     padded_empty,
+    plus_product,
     row_blocks,
     take_rows,
 )
@@ -52,13 +53,14 @@ class _GramGain(torch.autograd.Function):
         if ctx.mixed:
             with suppress(Unresolved):
                 return float32_slope(z, norms, weights, ctx.rows, upstream), None, None, None
-        weights = weights * (2 / ctx.rows.noise)  # here, as float32 may not hold that factor
-        tall = z.shape[-2] > z.shape[-1]
+        # The factor goes into the product, since float32 may not hold it.
+        tall, scale = z.shape[-2] > z.shape[-1], 2 / ctx.rows.noise
         if z.numel() <= _IN_CACHE:
-            slope = z @ weights if tall else weights @ z
+            left, right = (z, weights) if tall else (weights, z)
+            slope = plus_product(z, left, right, beta=0, alpha=scale)
         else:
             wide = z.mT if tall else z
-            slope = torch.matmul(weights, wide, out=padded_empty(wide.shape, z))
+            slope = torch.matmul(weights * scale, wide, out=padded_empty(wide.shape, z))
             slope = slope.mT if tall else slope
         factor = upstream[..., None, None] if upstream.ndim else upstream
         if norms is not None:

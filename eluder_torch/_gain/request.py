@@ -17,6 +17,7 @@ from .._util.checks import (
     as_points,
     as_points_like,
     broadcast_batches,
+    is_plain_variance,
     result_dtype,
 )
 from .._util.modes import under_transform
@@ -96,13 +97,17 @@ class LoneRequest:
         return GainRequest(covariance, points, self.noise, nothing, self.noise, strict=True)
 
 
+def is_plain_call(x: Tensor, noise: Any) -> bool:
+    """Whether x is sets of points and the noise one valid number, with nothing to convert."""
+    if not is_plain_variance(noise) or under_transform():
+        return False
+    dense = x.is_floating_point() and x.layout == torch.strided
+    return dense and x.ndim > 1 and x.numel() > 0 and not x.is_mps
+
+
 def lone_request(x: Any, kernel: Any, noise: Any) -> LoneRequest | None:
     """None for a call of any other kind."""
-    if kernel is None or type(noise) not in (float, int) or not 0 < noise < 1e300:
-        return None
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided):
-        return None
-    if x.ndim < 2 or x.numel() == 0 or x.is_mps or under_transform():
+    if not (isinstance(x, Tensor) and is_plain_call(x, noise)):
         return None
     if (lone := lone_kernel(kernel, x)) is None or lone.lengthscale.ndim > 2:
         return None

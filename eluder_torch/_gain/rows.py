@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._numerics.blocks import one_batch, plus_product, take_rows
 from .._numerics.linalg import diagonal, log_pivots, ridge_root
-from .._util.checks import extremes
+from .._util.checks import extremes, result_dtype
 from .._util.memory import chunks
 from .._util.modes import values_of
 
@@ -51,7 +51,7 @@ class _HigherOrder(torch.autograd.Function):
         ctx.rows = rows.settings()
         ctx.save_for_backward(x)
         ctx.set_materialize_grads(False)
-        return x.new_empty(x.shape[:-2], dtype=torch.float64)
+        return x.new_empty(x.shape[:-2], dtype=result_dtype(x))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:

@@ -4,7 +4,7 @@ import math
 import numbers
 import reprlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -203,9 +203,13 @@ def _positive_variances(values: Tensor, name: str) -> None:
         raise ValueError(f"{name} must be positive, but {first_entry(bare, bad, name)}. {remedy}")
 
 
+def is_plain_variance(value: Any) -> TypeGuard[float]:
+    return type(value) in (float, int) and 0 < value < 1e300
+
+
 def as_noise(value: TensorLike, name: str, points: Tensor, *, batched: bool = True) -> Tensor:
     """Return noise variances of shape (..., 1) or (..., n) for points of shape (..., n, d)."""
-    if type(value) in (float, int) and 0 < value < 1e300:
+    if is_plain_variance(value):
         if traced():
             return _traced_tensor(value).to(points.device)[None]  # type: ignore[no-any-return]
         return torch.full((1,), value, dtype=torch.float64, device=points.device)

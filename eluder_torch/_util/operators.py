@@ -78,7 +78,8 @@ def guard(
         return tensor.new_zeros(())
 
     def mapped(_: Any, places: Sequence[Any], *arguments: Any) -> tuple[Tensor, None]:
-        rank = max(each.ndim for each in arguments if isinstance(each, Tensor))
+        pairs = zip(arguments, places, strict=True)
+        rank = max(each.ndim + (place is None) for each, place in pairs if isinstance(each, Tensor))
 
         def whole(tensor: Tensor, place: int | None) -> Tensor:
             if place is None:
@@ -96,8 +97,8 @@ def guard(
         if not traced():
             check(tensor, *rest)  # type: ignore[call-arg]
             return tensor
-        zero: Tensor = operator(*[_each_tensor(torch.detach, each) for each in (tensor, *rest)])
-        return tensor + zero
+        zero = operator(*[_each_tensor(torch.detach, each) for each in (tensor, *rest)])
+        return torch.add(tensor, zero)
 
     return wrapper  # type: ignore[return-value]
 
@@ -245,7 +246,7 @@ class _Marked(torch.autograd.Function):
 
 
 def _mark(_: int, result: Tensor) -> Tensor:
-    return result.clone() if _has_values(result) else _Marked.apply(result)  # type: ignore[no-any-return, no-untyped-call]
+    return result.clone() if _has_values(result) else _Marked.apply(result)  # type: ignore[no-untyped-call]
 
 
 _watched = _define("watch_backward", "(Tensor slope) -> Tensor", _watch_backward, torch.empty_like)

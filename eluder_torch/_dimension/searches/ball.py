@@ -1,6 +1,7 @@
 """The bracket on the eluder dimension of an RKHS ball."""
 
 import math
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -99,7 +100,7 @@ def usable_candidates(space: Problem) -> Tensor:
     if covariance.explicit:
         # Before the kernel's scale, whose rounding can merge different rows.
         parts = cast(Features, covariance).parts
-        unscaled = Features(tuple(p._replace(scale=torch.ones_like(p.scale)) for p in parts))
+        unscaled = Features(tuple(replace(p, scale=torch.ones_like(p.scale)) for p in parts))
         rows = unscaled.embed(rows)
         first = _first_up_to_sign(rows)
     else:

@@ -29,6 +29,14 @@ def alternate(rounds: int, **rivals: Callable[[], object]) -> dict[str, float]:
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
+def product_speed(dtype: torch.dtype, device: torch.device) -> float:
+    """Operations a second in a large matrix product, which no dense arithmetic outruns."""
+    left, right = torch.rand(2, 1536, 1536, dtype=dtype, device=device)
+    result = torch.empty_like(left)
+    (seconds,) = alternate(7, product=lambda: torch.mm(left, right.T, out=result)).values()
+    return 2 * len(left) ** 3 / seconds
+
+
 def timed(work: Callable[[], object]) -> tuple[float, object]:
     start = time.perf_counter()
     result = work()

@@ -14,12 +14,13 @@ from .._design.bounds.relaxation import _feasible
 from .._design.bounds.weighted import Observing
 from .._design.criteria.base import Pool
 from .._domain.limits import Limits
-from .._numerics.distance import ROUNDOFF
+from .._numerics.distance import ROUNDOFF, SINGLE_ROUNDOFF
 from .._numerics.linalg import diagonal, identity, plus_identity, solve_lower
 from .._posterior.make_factor import uses_feature_form
 from .._util.clock import Clock
+from .._util.devices import has_full_float32
 from .._util.memory import chunks, joined
-from .screening import SINGLE_ROUNDOFF, has_full_float32, to_float32
+from .screening import to_float32
 from .searches.findings import Uppers
 from .upper import Opening, least_level
 

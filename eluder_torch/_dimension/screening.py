@@ -1,19 +1,9 @@
-"""When float32 may choose the steps and weights of a quick bracket. It never proves them."""
+"""Rows in float32, to choose the steps and weights of a quick bracket. They never prove them."""
 
 import torch
 from torch import Tensor
 
-SINGLE_ROUNDOFF = 2.0**-24
-
-
-def has_full_float32(device: torch.device) -> bool:
-    """Whether products keep all of float32's digits, which a user can trade for speed."""
-    if device.type not in ("cpu", "cuda"):
-        return False
-    if hasattr(torch.backends.mkldnn, "matmul"):  # where the older question can raise
-        backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
-        return backend.matmul.fp32_precision in ("none", "ieee")
-    return torch.get_float32_matmul_precision() == "highest"
+from .._numerics.distance import SINGLE_ROUNDOFF
 
 
 def to_float32(rows: Tensor) -> Tensor:

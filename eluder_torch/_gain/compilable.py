@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .._util.checks import result_dtype
 from .._util.modes import eager, nested_forward_mode, traced
-from .._util.operators import guard, once_differentiable
+from .._util.operators import guard
+from .first_order import once_differentiable
 
 P = ParamSpec("P")
 

@@ -9,7 +9,7 @@ from .._covariance.lone import LoneKernel
 from .._covariance.profiles import PROFILES
 from .._util.checks import result_dtype
 from .._util.modes import traced, under_transform
-from .._util.operators import opaque
+from .._util.opaque import opaque
 from .feature_form import as_rows, empty_gain
 from .guess import guess_lone_gain
 from .logdet import Method

@@ -11,7 +11,8 @@ from .._posterior.precision import RESOLVED_TRACE, check_precision, feature_erro
 from .._util.checks import broadcast_batches, result_dtype
 from .._util.memory import within_memory
 from .._util.modes import needs_graph, traced, under_transform
-from .._util.operators import guard, opaque
+from .._util.opaque import opaque
+from .._util.operators import guard
 from .logdet import Method, logdet1p
 from .request import is_plain_call
 from .rows import Rows, safe_trace, tall, traces_of

@@ -16,15 +16,16 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from .._numerics.blocks import Unresolved, factorise, inverse, row_blocks
+from .._numerics.distance import SINGLE_ROUNDOFF
 from .._numerics.linalg import diagonal
 from .._util.checks import extremes
+from .._util.devices import has_full_float32
 from .._util.memory import chunks, empty
 from .rows import Rows, drop_radial_parts, gram_rows, through_node
 
 # Eight probes make a norm seem four times too small once in 7,000 at worst, which is at rank one.
 _PROBES = 8
 _TOLERANCE = 5e-6  # on the measured relative errors, so a quarter of what is promised
-_ROUNDOFF = 2.0**-24
 _LEAST_WORK = 2**24  # multiplications in a Gram matrix; below, the check costs what it saves
 _HOPELESS = (
     2.5  # a mean diagonal entry over its pivot, among the first few, that spares the attempt
@@ -37,14 +38,7 @@ def suits_float32(rows: Rows) -> bool:
     if x.dtype == torch.float64 or not x.is_cpu or x.numel() * min(x.shape[-2:]) < _LEAST_WORK:
         return False
     # Between these, no square that matters leaves float32's range.
-    return 1e-12 <= rows.noise <= 1e12 and rows.trace <= 1e12 and not _products_are_coarse()
-
-
-def _products_are_coarse() -> bool:
-    """Whether the user lets the CPU round the factors of float32 products."""
-    if hasattr(torch.backends.mkldnn, "matmul"):  # where the older question can raise
-        return torch.backends.mkldnn.matmul.fp32_precision not in ("none", "ieee")
-    return torch.get_float32_matmul_precision() == "medium"
+    return 1e-12 <= rows.noise <= 1e12 and rows.trace <= 1e12 and has_full_float32(x.device)
 
 
 def float32_gain(rows: Rows) -> Tensor:
@@ -180,7 +174,7 @@ def _checked_slope(
     if shift is not None:
         diagonal(weights).sub_(shift)
     # Spare the product where even its usual rounding would be too much.
-    usual = _norm(weights) * (_ROUNDOFF * (energy / weights.shape[-1]) ** 0.5)
+    usual = _norm(weights) * (SINGLE_ROUNDOFF * (energy / weights.shape[-1]) ** 0.5)
     _require_within(error + usual, _norm(image))
     with torch.autocast("cpu", enabled=False):
         narrow, slope = weights.float(), empty(z.shape, z.device, torch.float32)
@@ -196,7 +190,7 @@ def _checked_slope(
         return slope
     drop_radial_parts(slope, z)
     # Normalising adds a few roundings, which the probes do not see.
-    error = (error + 4 * _ROUNDOFF * _norm(image)) / norms.amin((-2, -1))
+    error = (error + 4 * SINGLE_ROUNDOFF * _norm(image)) / norms.amin((-2, -1))
     _require_within(error, _norm(vector_norm(slope, dim=-1, keepdim=True) / norms))
     return slope
 

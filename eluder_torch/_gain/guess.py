@@ -13,7 +13,7 @@ from .._covariance.resolution import FAR
 from .._numerics.linalg import diagonal, identity
 from .._util.checks import result_dtype
 from .._util.modes import surely_at_most
-from .._util.operators import Guess
+from .._util.opaque import Guess
 from .fused import is_moderate
 
 _GUESSED = 64, 16, 2**21  # points, columns and differences, beyond which products are faster

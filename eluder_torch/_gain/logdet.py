@@ -9,7 +9,7 @@ from .._numerics.blocks import inverse, one_batch
 from .._numerics.distance import TRACED_UP_TO
 from .._numerics.linalg import diagonal, identity, log_pivots, plus_identity
 from .._util.modes import surely_at_most, traced, under_transform
-from .._util.operators import opaque
+from .._util.opaque import opaque
 
 Method = Literal["auto", "slogdet", "cholesky", "qr"]
 METHODS = get_args(Method)

@@ -31,7 +31,7 @@ from .._util.devices import KeepsFloat64, hands_back
 from .._util.errors import warn
 from .._util.late import LateChecks, checks_late
 from .._util.modes import eager, queues_work, traced, under_transform
-from .._util.operators import opaque
+from .._util.opaque import opaque
 from .features import Normalize, normalized
 from .ranks import GatherRows, world_size
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from .._util.checks import broadcast_batches
 from .._util.memory import chunks, empty, is_limited
 from .._util.modes import needs_graph, surely_at_most, traced, under_transform
-from .._util.operators import opaque
+from .._util.opaque import opaque
 
 ROUNDOFF = 2.0**-53
+SINGLE_ROUNDOFF = 2.0**-24
 TRACED_UP_TO = 2**14  # entries of an (n, m, d) array, up to which the compiler's code is faster
 _SMALL = 2**17  # entries of an (n, m, d) array that is cheap to keep for the backward pass
 

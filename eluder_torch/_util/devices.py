@@ -18,6 +18,16 @@ def float64_device(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "mps" else device
 
 
+def has_full_float32(device: torch.device) -> bool:
+    """Whether products keep all of float32's digits, which a user can trade for speed."""
+    if device.type not in ("cpu", "cuda"):
+        return False
+    if hasattr(torch.backends.mkldnn, "matmul"):  # where the older question can raise
+        backend = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+        return backend.matmul.fp32_precision in ("none", "ieee")
+    return torch.get_float32_matmul_precision() == "highest"
+
+
 def for_float64(tensor: Tensor) -> Tensor:
     """The tensor, still in its own dtype, where it can be cast. MPS cannot do both in one step."""
     if tensor.is_cpu:  # far quicker to ask than its device's type

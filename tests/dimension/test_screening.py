@@ -9,8 +9,9 @@ from torch.nn.functional import normalize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import eluder_torch as et
-from eluder_torch._dimension import quick_upper, screening
+from eluder_torch._dimension import quick_upper
 from eluder_torch._dimension.searches import level, shortlist
+from eluder_torch._util import devices
 
 
 def normal(*shape, seed=0):
@@ -113,10 +114,10 @@ def test_coarse_products_are_not_used(precision):
     torch.set_float32_matmul_precision(precision)
     try:
         assert float32_share(rows(300, 24), 0.5) == 0
-        assert not screening.has_full_float32(torch.device("cuda"))
+        assert not devices.has_full_float32(torch.device("cuda"))
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert screening.has_full_float32(torch.device("cuda"))
+    assert devices.has_full_float32(torch.device("cuda"))
 
 
 def test_autocast_changes_nothing():

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from ..._design.criteria.base import Pool
+from ..._numerics.distance import SINGLE_ROUNDOFF
 from ..._numerics.linalg import identity, plus_identity, ridge_root, solve_lower
 from ..._posterior.square_root import absorb
-from ..screening import SINGLE_ROUNDOFF, has_full_float32, to_float32
+from ..._util.devices import has_full_float32
+from ..screening import to_float32
 from .shortlist import RESOLVED, choose, cost, least, limits_at, reach
 
 MARGIN = 1e-6  # leaves the proof its allowance for rounding

@@ -245,7 +245,8 @@ class Stationary(Covariance):
         left = select_columns(x1, self.dims)
         right = left if x2 is None else select_columns(x2, self.dims)
         s = squared_distance(left, right, self.inverse_lengthscale)
-        if needs_graph(s, self.outputscale) or self.outputscale.ndim:
+        # An exported program may be differentiated later, whatever the mode was then.
+        if needs_graph(s, self.outputscale) or self.outputscale.ndim or traced():
             return self.profile(s) * self.outputscale[..., None, None]
         return self.profile.overwrite(self.profile.argument_(s)).mul_(self.outputscale)
 

@@ -58,10 +58,13 @@ def _positive_parameter(
     """A value under GPyTorch's plain positive constraint, and its raw parameter."""
     raw = kernel._parameters.get(f"raw_{name}")
     constraint = kernel._modules.get(f"raw_{name}_constraint")
-    if raw is None or raw.numel() == 0 or type(constraint) is not gpytorch.constraints.Positive:
+    plain = gpytorch.constraints.Positive
+    if raw is None or raw.numel() == 0 or not isinstance(constraint, plain):
         return None
-    # The compiler cannot compare properties, and traces only classes that add none.
-    if not traced() and getattr(type(kernel), name) is not getattr(owner, name):
+    # Only subclasses that change nothing are traced, and export makes some of its own.
+    if not traced() and not (
+        type(constraint) is plain and getattr(type(kernel), name) is getattr(owner, name)
+    ):
         return None
     ready = raw.dtype is torch.float64 and raw.device == device
     return constraint.transform(raw if ready else widened(raw, device)), raw

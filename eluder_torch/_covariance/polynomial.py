@@ -76,7 +76,7 @@ class Terms:
         if self.model == "linear":
             return [(), *mains]
         squared = count if self.model == "quadratic" else 0
-        pairs = itertools.combinations_with_replacement(entries, 2)
+        pairs = [(a, b) for a in entries for b in entries if a <= b]
         kept = [(a, b) for a, b in pairs if owners[a] != owners[b] or b <= squared]
         if self.model == "scheffe":
             return [product for product in [*mains, *kept] if product[0] <= count]
@@ -104,7 +104,7 @@ class Terms:
                 f"kernel has names for {len(self.names)} columns but it gets {columns}. "
                 "Give each column a name, or choose columns with active_dims."
             )
-        if max(self.categories, default=0) >= columns:
+        if max([0, *self.categories]) >= columns:
             raise ValueError(
                 f"kernel has categories for column {max(self.categories)} but the points have "
                 f"{columns} columns. Count columns from 0."

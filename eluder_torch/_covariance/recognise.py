@@ -175,10 +175,11 @@ def _known_form(
 ) -> Covariance | None:
     """Scales and choices of columns are pushed down to the leaves. None for an opaque kernel."""
 
-    def positive(owner: Any, name: str) -> Tensor:
+    def positive(owner: Any, name: str, *, signed: bool = False) -> Tensor:
         values = value_of(owner, name, scale.device)
+        values = values.abs() if signed else values  # the kernel is even in it
         if is_part and traced() and name in ("outputscale", "variance"):
-            values = values.where(values != 0, 1e-300)  # there is no opaque form to fall back on
+            values = values + 1e-300  # 0 will do, and there is no opaque form to fall back on
         return _positive(values, name)
 
     *wrappers, base = _layers(kernel)
@@ -188,9 +189,9 @@ def _known_form(
         return Stationary(profile, positive(base, "lengthscale").reciprocal(), scale, dims)
     if behaves_as(base, _kernels.RQKernel):
         alpha = positive(base, "alpha")[..., None]
-        return RQKernel(positive(base, "lengthscale"), alpha, scale, dims)
+        return RQKernel(positive(base, "lengthscale", signed=True), alpha, scale, dims)
     if behaves_as(base, _kernels.PeriodicKernel):
-        period = positive(base, "period_length")
+        period = positive(base, "period_length", signed=True)
         return PeriodicKernel(positive(base, "lengthscale"), period, scale, dims)
     if behaves_as(base, _kernels.LinearKernel):
         root = scale.sqrt()[..., None, None] * positive(base, "variance").sqrt()

@@ -30,19 +30,21 @@ def compilable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
             return eager(function)(*args, **kwargs)
         try:
             return once_differentiable(function(*args, **kwargs))
-        except ValueError as error:
-            if not (torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], Tensor)):
+        except (ValueError, TypeError) as error:
+            x = args[0] if args else kwargs.get("x")
+            if not (torch.compiler.is_dynamo_compiling() and isinstance(x, Tensor)):
                 raise
             # A fault in shapes shows while tracing, where the compiler would report it as its own.
-            result = args[0].new_zeros(args[0].shape[:-2], dtype=result_dtype(args[0]))
-            return _refused(result, error.args[0])
+            shape = x.shape[: -1 if function.__name__.endswith("increments") else -2]
+            result = x.new_zeros(shape, dtype=result_dtype(x))
+            return _refused(result, error.args[0], isinstance(error, TypeError))
 
     return wrapper
 
 
 @guard
-def _refused(result: Tensor, message: str) -> None:
-    raise ValueError(message)
+def _refused(result: Tensor, message: str, of_type: bool) -> None:
+    raise TypeError(message) if of_type else ValueError(message)
 
 
 @eager

@@ -13,6 +13,7 @@ from .._util.opaque import opaque
 from .feature_form import as_rows, empty_gain
 from .guess import guess_lone_gain
 from .logdet import Method
+from .padding import without_padding
 from .paths import choose_paths, solve
 from .request import GainRequest, LoneRequest
 
@@ -30,8 +31,8 @@ def feature_gain(
     x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, method: Method, strict: bool
 ) -> Tensor:
     """The gain of features. Each noise is a column, with one entry or one for each row."""
-    rows = as_rows(x, noise, given, given_noise, strict)
     tracing = under_transform() and traced()
+    rows = as_rows(*without_padding(x, noise), given, given_noise, strict)
     return solve(rows, method, tracing=tracing).to(result_dtype(x))
 
 
@@ -44,7 +45,7 @@ def _traced_checked(request: GainRequest) -> Tensor:
         for each in (request.x, (request.noise / scale)[..., None], kernel.inverse_lengthscale)
     )
     if not request.given.shape[-2]:
-        given, given_nugget = x.detach()[..., :0, :], nugget.detach()[..., :1, :]
+        given, given_nugget = x.new_empty(0, x.shape[-1]), x.new_ones(1, 1)
     else:  # whose Gram matrix the sets may share
         given, given_nugget = request.given, (request.given_noise / scale)[..., None]
         rates = kernel.inverse_lengthscale
@@ -57,6 +58,7 @@ def _stationary_gain(
     x: Tensor, nugget: Tensor, given: Tensor, given_nugget: Tensor, rates: Tensor, profile: str
 ) -> Tensor:
     kernel = Stationary(PROFILES[profile], rates, x.new_ones(()), None)
+    x, nugget = without_padding(x, nugget)
     request = GainRequest(kernel, x, nugget[..., 0], given, given_nugget[..., 0], strict=True)
     return solve(request)
 
@@ -69,8 +71,7 @@ def _traced_lone(request: LoneRequest) -> Tensor:
         kernel.lengthscale.expand(*batch, 1, -1),
         scale.expand(*batch, 1, 1),
         request.noise,
-        kernel.raw_lengthscale.detach(),
-        None if kernel.raw_outputscale is None else kernel.raw_outputscale.detach(),
+        [raw for raw in (kernel.raw_lengthscale, kernel.raw_outputscale) if raw is not None],
         kernel.profile.name,
     )
 
@@ -81,12 +82,11 @@ def _lone_gain(
     length: Tensor,
     scale: Tensor,
     noise: Tensor,
-    raw_length: Tensor,
-    raw_scale: Tensor | None,
+    raw: list[Tensor],
     profile: str,
 ) -> Tensor:
     """Each set has its own copy of the parameters. Errors name the first, which is the user's."""
-    kernel = LoneKernel(PROFILES[profile], length, raw_length, scale[..., 0, 0], raw_scale)
+    kernel = LoneKernel(PROFILES[profile], length, raw[0], scale[..., 0, 0], *raw[1:])
     if not kernel.is_valid():
         first = (0,) * (x.ndim - 2)
         kernel.lengthscale, kernel.outputscale = length[first], scale[first][0, 0]

@@ -14,6 +14,7 @@ from .._util.modes import needs_graph, traced, under_transform
 from .._util.opaque import opaque
 from .._util.operators import guard
 from .logdet import Method, logdet1p
+from .padding import without_padding
 from .request import is_plain_call
 from .rows import Rows, safe_trace, tall, traces_of
 
@@ -111,7 +112,11 @@ def feature_increments(
     x: Tensor, noise: Tensor, given: Tensor, given_noise: Tensor, strict: bool
 ) -> Tensor:
     """The increments of features. Each noise is a column, with one entry or one for each row."""
-    return qr_increments(whitened_rows(x, noise, given, given_noise, strict))
+    increments = qr_increments(
+        whitened_rows(*without_padding(x, noise), given, given_noise, strict)
+    )
+    missing = x.shape[-2] - increments.shape[-1]
+    return torch.nn.functional.pad(increments, (0, missing)) if missing else increments
 
 
 def qr_increments(rows: Tensor) -> Tensor:

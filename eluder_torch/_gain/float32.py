@@ -3,8 +3,8 @@
 No figure of conditioning bounds the error: sums of equal terms, as from binary features, round the
 same way at every step and lose a hundred times more than usual. So the error is measured. With
 A = I + YYᵀ, its computed inverse W and normal rows v, the residuals r = v − vWA are exact in
-float64 for the price of two thin products. The gain is off by the mean of r·v, and a root mean
-square over the v estimates the norm of the gradient's error.
+float64 for the price of two thin products. The gain is off by about the mean of r·v, and a root
+mean square over the v estimates the norm of the gradient's error.
 """
 
 import functools
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .._numerics.blocks import Unresolved, factorise, inverse, row_blocks
+from .._numerics.blocks import Unresolved, factorise, inverse, row_blocks, take_rows
 from .._numerics.distance import SINGLE_ROUNDOFF
 from .._numerics.linalg import diagonal
 from .._util.checks import extremes
 from .._util.devices import has_full_float32
 from .._util.memory import chunks, empty
-from .rows import Rows, drop_radial_parts, gram_rows, through_node
+from .rows import Rows, drop_radial_parts, gram_rows, row_chunks, through_node
 
 # Eight probes make a norm seem four times too small once in 7,000 at worst, which is at rank one.
 _PROBES = 8
@@ -61,8 +61,10 @@ class _Float32Gain(torch.autograd.Function):
 
         probes, shift = _probes(wide.shape[-2]), _radial_share(weights, rows, z)
         image, residuals = _probed(probes, weights, shift, wide, rows.noise)
-        # The trace that the probes estimate, and two standard errors of that estimate.
-        _require_within((residuals * probes).sum((-2, -1)).abs() + _norm(residuals), gain)
+        # The trace that the probes estimate, with two standard errors. Where all pivots are alike,
+        # the inverse's own rounding can hide the factor's.
+        hidden = 2 * SINGLE_ROUNDOFF * wide.shape[-2]
+        _require_within((residuals * probes).sum((-2, -1)).abs() + _norm(residuals) + hidden, gain)
         if beside is not None:
             # What W·wide lacks has this norm, since wide·wideᵀ = noise·(A − I).
             lacking = residuals @ weights
@@ -105,7 +107,9 @@ def _scaled(x: Tensor, unit: bool) -> tuple[Tensor, Tensor | None]:
     """The rows in float32, and any norms taken out."""
     if not unit:
         return x.float(), None
-    norms = _moderate(vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32))
+    # In float64, since the probes see only the rows that come out of this.
+    parts = (take_rows(x, rows).double() for rows in row_chunks(x))
+    norms = _moderate(torch.cat([vector_norm(p, dim=-1, keepdim=True) for p in parts], -2)).float()
     return torch.div(x, norms, out=empty(x.shape, x.device, torch.float32)), norms
 
 

@@ -24,8 +24,7 @@ def guess_lone_gain(
     length: Tensor,
     scale: Tensor,
     noise: Tensor,
-    raw_length: Tensor,
-    raw_scale: Tensor | None,
+    raw: list[Tensor],
     name: str,
 ) -> Guess | None:
     """The same arithmetic as the fused path's, from differences, with nothing read."""
@@ -35,8 +34,8 @@ def guess_lone_gain(
     nugget, rates, points = noise / scale, length.reciprocal(), x.double()
     holds = (points.abs() * rates.amax(-1, keepdim=True) <= FAR).all() & (rates > 0).all()
     holds &= is_moderate(nugget, nugget, count).all()
-    for raw in [raw_length] if raw_scale is None else [raw_length, raw_scale]:
-        holds &= raw.isfinite().all()
+    for parameter in raw:
+        holds &= parameter.isfinite().all()
 
     # A stack is a real copy, from which the compiler's innermost loops run along the points.
     columns = torch.stack(points.unbind(-1), -2)

@@ -21,6 +21,7 @@ from .._util.modes import needs_graph, values_of
 from .._util.operators import guard
 from .feature_form import qr_increments, whitened_rows
 from .logdet import Method, increments_of, logdet1p
+from .padding import longest_set
 from .request import GainRequest
 from .rows import qr_gain
 
@@ -134,7 +135,8 @@ def _is_resolved(
     matrix = plus_identity(values_of(joint))
     lower, failed = torch.linalg.cholesky_ex(matrix)
     cancellation = diagonal(matrix) / diagonal(lower).square()
-    size = matrix.shape[-1]
+    padding = noise.shape[-1] - max(longest_set(noise), 1)  # which traced code keeps
+    size = matrix.shape[-1] - padding
     clear = not failed.any() and gram_error(cancellation[..., None], lost) * size <= 1
     error = gram_error(cancellation, lost) if clear else math.inf
     check_precision(error, points=size if strict else None)

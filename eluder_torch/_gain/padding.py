@@ -1,7 +1,6 @@
 """Sets of different sizes in one tensor: a mask says which rows belong to them."""
 
 import math
-import reprlib
 
 import numpy as np
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from .._covariance.recognise import Kernel
 from .._util.checks import TensorLike, as_points, as_tensor, broadcast_batches
-from .._util.modes import traced, values_of
+from .._util.modes import traced, under_transform, values_of
 from .request import GainRequest, check_request
 
 
@@ -20,8 +19,8 @@ def as_mask(mask: TensorLike, points: Tensor, name: str) -> Tensor:
     dtype = mask.dtype if isinstance(mask, Tensor) else np.asarray(mask).dtype
     if flags.numel() and not (dtype is torch.bool or dtype is np.dtype(bool)):
         raise TypeError(
-            f"mask must be boolean, got {dtype}: {reprlib.repr(mask)}. Pass True for the rows "
-            "that count, as in attention_mask.bool()."
+            f"mask must be boolean, got {dtype}. Pass True for the rows that count, as in "
+            "attention_mask.bool()."
         )
     if flags.shape[-1:] != points.shape[-2:-1]:
         raise ValueError(
@@ -77,6 +76,19 @@ def _packed(request: GainRequest, kept: Tensor) -> GainRequest:
     return GainRequest(
         request.covariance, x, noise, request.given, request.given_noise, strict=True
     )
+
+
+def longest_set(noise: Tensor) -> int:
+    """How many rows count in the fullest of the packed sets that have this noise (..., n)."""
+    return int(values_of(noise).isfinite().sum(-1).max())
+
+
+def without_padding(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Within an operator, make the cut that traced code could not. `noise` is a column."""
+    if noise.shape[-2] == 1 or noise.numel() == 0 or (traced() and under_transform()):
+        return x, noise
+    count = max(longest_set(noise[..., 0]), 1)
+    return x[..., :count, :], noise[..., :count, :]
 
 
 def _taken(values: Tensor, places: Tensor) -> Tensor:

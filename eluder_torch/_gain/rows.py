@@ -10,7 +10,7 @@ from torch import Tensor
 from .._numerics.blocks import one_batch, plus_product, take_rows
 from .._numerics.linalg import diagonal, log_pivots, ridge_root
 from .._util.checks import extremes, result_dtype
-from .._util.memory import chunks
+from .._util.memory import chunks, empty
 from .._util.modes import values_of
 
 _NO_ROWS = torch.empty(0, device="cpu")
@@ -18,7 +18,10 @@ _NO_ROWS = torch.empty(0, device="cpu")
 
 @dataclass(eq=False)
 class Rows:
-    """Features in any floating type, how they are to be scaled, and what is known of the result."""
+    """Features in any floating type, how they are to be scaled, and what is known of the result.
+
+    In float64, `x` must not be the user's own tensor: it is kept for the backward pass.
+    """
 
     x: Tensor
     noise: float
@@ -43,29 +46,36 @@ class Rows:
 class _HigherOrder(torch.autograd.Function):
     """Stands beside a fused node, and takes its gradient over when that needs a graph of its own.
 
-    Only then is x read again, so otherwise a later layer may overwrite it, and no copy is needed.
+    It keeps a copy of narrow rows, which a later layer may overwrite. As a result of this node the
+    copy leads back to x, and it has none of x's hooks, which would run a second time.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, rows: Rows) -> Tensor:
+    def forward(ctx: Any, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        if x.dtype == torch.float32:
+            kept = empty(x.shape, x.device, x.dtype).copy_(x)
+        else:
+            kept = x.view_as(x) if x.dtype == torch.float64 else x.clone()
         ctx.rows = rows.settings()
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(kept)
         ctx.set_materialize_grads(False)
-        return x.new_empty(x.shape[:-2], dtype=result_dtype(x))
+        return x.new_empty(x.shape[:-2], dtype=result_dtype(x)), kept
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: Any, upstream: Tensor | None, by_kept: Tensor | None) -> tuple[Any, None]:
         if upstream is None:
-            return None, None
-        (x,) = (saved.view_as(saved) for saved in ctx.saved_tensors)  # a view has no hooks to rerun
+            return by_kept, None
+        (x,) = (saved.view_as(saved) for saved in ctx.saved_tensors)
         gain = qr_gain(replace(ctx.rows, x=x).whitened())
-        return torch.autograd.grad(gain, x, upstream, create_graph=True)[0], None
+        (slope,) = torch.autograd.grad(gain, x, upstream, create_graph=True)
+        return slope if by_kept is None else slope + by_kept, None
 
 
 def through_node(node: Any, rows: Rows, *options: Any) -> Tensor:
     """Apply a fused node to (x, beside, rows, *options). It hands `beside` any higher order."""
-    x = one_batch(rows.x)
-    beside = _HigherOrder.apply(x, rows) if x.requires_grad and torch.is_grad_enabled() else None  # type: ignore[no-untyped-call]
+    x, beside = one_batch(rows.x), None
+    if x.requires_grad and torch.is_grad_enabled():
+        beside, _ = _HigherOrder.apply(x, rows)  # type: ignore[no-untyped-call]
     gain: Tensor = node.apply(x, beside, rows, *options)
     return gain.view(rows.x.shape[:-2]) if rows.x.ndim > 3 else gain
 

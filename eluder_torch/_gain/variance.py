@@ -101,7 +101,9 @@ def _on_gram(
     explained = solve_lower(lower, covariance.matrix(points, targets) * scales[..., None])
     removed = torch.nn.functional.pad(explained.square().sum(-1).cumsum(-1), (1, 0))
     prior = covariance.diagonal(targets).sum(-1, keepdim=True)
-    variances = prior - torch.stack([removed[..., covariance.outputs * s] for s in sizes], -1)
+    variances = prior - torch.cat(
+        [removed.narrow(-1, covariance.outputs * s, 1) for s in sizes], -1
+    )
     floor = ((gram.shape[-1] + 16) * ROUNDOFF + covariance.lost_on_whole_sets) * prior
     count = points.shape[-2] + targets.shape[-2] if request.strict else None
     return _resolved_variances(variances, floor.expand_as(variances), failed, count)

@@ -23,6 +23,7 @@ from .._util.checks import (
     as_scale,
     as_tensor,
     finite,
+    is_plain_variance,
     require_choice,
     require_flag,
     result_dtype,
@@ -183,10 +184,13 @@ def _gain_loss(
     gather: bool,
 ) -> Tensor:
     rows, kept, dtype = _batch(features, mask, gather)
-    level = as_tensor(noise, "noise") * max(rows.shape[-2], 1) / _NOMINAL_ROWS
+    # Traced as a tensor, so that a schedule needs no new graphs.
+    level: Any = as_tensor(noise, "noise") if traced() else noise
+    level = level * max(rows.shape[-2], 1) / _NOMINAL_ROWS
     # The noise may have been set to anything since the constructor checked it.
-    if _is_bare(rows, kernel) and isinstance(noise, float) and noise > 0:
-        return -_gain_of_features(rows, kept, normalize, level).to(dtype)
+    if _is_bare(rows, kernel) and is_plain_variance(noise):
+        gain = _regularizer_gain if traced() else _gain_of_features
+        return -gain(rows, kept, normalize, level).to(dtype)
     rows = _normalized(_checked(rows), kept, normalize)
     if kept is not None and kept.numel():
         level = level * _filled(kept).expand(kept.shape)
@@ -278,8 +282,9 @@ def _normalized(rows: Tensor, kept: Tensor | None, normalize: Normalize) -> Tens
 
 def _skips_checks(rows: Tensor, normalize: Normalize, noise: float) -> bool:
     """Whether reading values would stall a device, and the settings alone call for no warning."""
-    resolved = normalize == "none" or rows.shape[-2] / noise <= RESOLVED_TRACE
-    return resolved and queues_work(rows.device)
+    if not queues_work(rows.device):
+        return False
+    return normalize == "none" or rows.shape[-2] / noise <= RESOLVED_TRACE
 
 
 def _whitened_or_nan(rows: Tensor, noise: float) -> Tensor:
@@ -311,10 +316,14 @@ def _warn_if_nan(value: float) -> None:
 
 
 @opaque(lambda x, *_: x.new_empty(x.shape[:-2], dtype=result_dtype(x)))
-def _gain_of_features(
+def _regularizer_gain(
     x: Tensor, kept: Tensor | None, normalize: Normalize, noise: Tensor
 ) -> Tensor:
-    rows = _as_rows(x, kept, normalize, noise.item())
+    return _gain_of_features(x, kept, normalize, noise.item())
+
+
+def _gain_of_features(x: Tensor, kept: Tensor | None, normalize: Normalize, noise: float) -> Tensor:
+    rows = _as_rows(x, kept, normalize, noise)
     if rows.trace > RESOLVED_TRACE:  # which the public function warns of, or refuses
         gain = information_gain(replace(rows, noise=1.0).whitened(), noise=rows.noise)
     else:

@@ -15,12 +15,12 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 # In torch 2.6, which lacks the first, only export sets the second.
-_is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
+is_exporting = getattr(torch.compiler, "is_exporting", torch.compiler.is_compiling)
 
 
 def traced() -> bool:
     """Whether torch.compile or torch.export is tracing this code, so that no value can be read."""
-    return torch.compiler.is_dynamo_compiling() or _is_exporting()
+    return torch.compiler.is_dynamo_compiling() or is_exporting()
 
 
 def surely_at_most(count: int, limit: int) -> bool:

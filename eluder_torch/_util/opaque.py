@@ -1,16 +1,21 @@
 """Differentiable functions that the compiler calls without looking inside. See `operators.py`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, ParamSpec
 
 import torch
 from torch import Tensor
 
-from .modes import traced, under_transform
-from .operators import REVISION, define, each_tensor, has_values, signature
+from .modes import is_exporting, traced, under_transform
+from .operators import REVISION, define, has_values, signature, without_autograd
 
 P = ParamSpec("P")
+
+_FIRST_ORDER = (
+    "A gain in a decomposed program has only first derivatives, in reverse mode. Use the program "
+    "as torch.export gave it, before run_decompositions."
+)
 
 
 class Guess(NamedTuple):
@@ -32,8 +37,10 @@ def opaque(
     """
 
     def decorate(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
-        def fake(places: list[int], upstream: Tensor | None, *arguments: Any) -> list[Tensor]:
-            slopes = [arguments[i].new_empty(arguments[i].shape) for i in places]
+        def fake(
+            places: list[int] | None, upstream: Tensor | None, *arguments: Any
+        ) -> list[Tensor]:
+            slopes = [arguments[i].new_empty(arguments[i].shape) for i in places or []]
             return [empty(*arguments), *slopes]
 
         def correct(holds: Tensor, results: list[Tensor], places: list[int], *rest: Any) -> None:
@@ -42,31 +49,43 @@ def opaque(
                 for result, right in zip(results, found, strict=True):
                     result.copy_(right)
 
-        def results_of(places: list[int], upstream: Tensor | None, *arguments: Any) -> Any:
-            guessed = guess(*arguments) if guess and upstream is None else None
-            if guessed is None:
-                return with_slopes(places, upstream, *arguments)
+        def value_and_slopes(places: list[int], *arguments: Any) -> Any:
+            if guess is None or (guessed := guess(*arguments)) is None:
+                return with_slopes(places, None, *arguments)
             results = [guessed.value, *(guessed.slopes[i].contiguous() for i in places)]
             corrected(guessed.holds, results, places, *arguments)
             return results
 
-        def run(_: int, *arguments: Any) -> Tensor:
+        def run(_: int, *arguments: Any) -> Any:
             if has_values(arguments[0]):  # as in an exported program, which is then eager code
                 return function(*arguments)  # type: ignore[call-arg]
             tracked = [i for i, each in enumerate(arguments) if getattr(each, "requires_grad", 0)]
             places, shape = tracked if torch.is_grad_enabled() else [], empty(*arguments).shape
             # With one number for each matrix, the backward pass need only scale the slopes.
-            early = all(arguments[i].shape[:-2] == shape for i in places)
-            return _Opaque.apply(results_of, places, early, *arguments)  # type: ignore[no-any-return, no-untyped-call]
+            if all(arguments[i].shape[:-2] == shape for i in places) and not is_exporting():
+                return _ScalesSlopes.apply(value_and_slopes, places, *arguments)  # type: ignore[no-untyped-call]
+            return with_slopes(None, None, *arguments)[0]
+
+        def keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.arguments = inputs[2:]
+
+        def recompute(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+            if torch.is_grad_enabled():
+                raise NotImplementedError(_FIRST_ORDER)
+            places = [i for i, wanted in enumerate(ctx.needs_input_grad[2:]) if wanted is True]
+            slopes = with_slopes(places, upstream[0], *ctx.arguments)[1:]
+            nothing = [[None] * len(a) if isinstance(a, list) else None for a in ctx.arguments]
+            return None, None, *_placed(slopes, places, nothing)
 
         name, parameters = signature(function)
         operator = define(name, f"(int revision, {parameters}) -> Tensor", run)
-        schema = f"(int[] places, Tensor? upstream, {parameters}) -> Tensor[]"
+        schema = f"(int[]? places, Tensor? upstream, {parameters}) -> Tensor[]"
         differentiated = functools.partial(_value_and_slopes, function)
         with_slopes = define(f"{name}_and_slopes", schema, differentiated, fake)
+        torch.library.register_autograd(with_slopes, recompute, setup_context=keep)
         if guess:
             schema = f"(Tensor holds, Tensor(a!)[] results, int[] places, {parameters}) -> ()"
-            corrected = define(f"{name}_corrected", schema, correct, lambda *_: None)
+            corrected = without_autograd(define(f"{name}_corrected", schema, correct, _nothing))
 
         @functools.wraps(function)
         def wrapper(*arguments: Any) -> Tensor:
@@ -79,14 +98,25 @@ def opaque(
     return decorate
 
 
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _placed(slopes: Sequence[Tensor], places: list[int], others: list[Any]) -> list[Any]:
+    found = dict(zip(places, slopes, strict=True))
+    return [found.get(place, other) for place, other in enumerate(others)]
+
+
 def _value_and_slopes(
-    function: Callable[..., Tensor], places: list[int], upstream: Tensor | None, *arguments: Any
+    function: Callable[..., Tensor], places: list[int] | None, upstream: Tensor | None, *rest: Any
 ) -> list[Tensor]:
     """The value, and `upstream` or ones pulled back to the arguments in these places."""
+    if under_transform():  # where a tangent would come out as zero
+        raise NotImplementedError(_FIRST_ORDER)
     # An operator starts with autograd switched off, which leaving inference mode undoes.
     with torch.inference_mode(False), torch.set_grad_enabled(bool(places)):
-        inputs = [each_tensor(torch.detach, argument) for argument in arguments]
-        leaves = [inputs[place].requires_grad_() for place in places]
+        inputs = [each.detach() if isinstance(each, Tensor) else each for each in rest]
+        leaves = [inputs[place].requires_grad_() for place in places or []]
         value = function(*inputs)
     if value.requires_grad:
         upstream = torch.ones_like(value) if upstream is None else upstream
@@ -98,22 +128,17 @@ def _value_and_slopes(
     return [tensor.detach().contiguous() for tensor in fresh]
 
 
-class _Opaque(torch.autograd.Function):
+class _ScalesSlopes(torch.autograd.Function):
     """Only the compiler runs this, to learn which calls make up each pass."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Any, places: list[int], early: bool, *arguments: Any) -> Any:
-        value, *slopes = operator(places if early else [], None, *arguments)
-        ctx.call, ctx.early = (operator, places, arguments), early
+    def forward(ctx: Any, value_and_slopes: Any, places: list[int], *arguments: Any) -> Any:
+        value, *slopes = value_and_slopes(places, *arguments)
+        ctx.places, ctx.count = places, len(arguments)
         ctx.save_for_backward(*slopes)
         return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        operator, places, arguments = ctx.call
-        if ctx.early:
-            slopes = [slope * upstream[..., None, None] for slope in ctx.saved_tensors]
-        else:
-            slopes = operator(places, upstream, *arguments)[1:]
-        found = dict(zip(places, slopes, strict=True))
-        return None, None, None, *map(found.get, range(len(arguments)))
+        slopes = [slope * upstream[..., None, None] for slope in ctx.saved_tensors]
+        return None, None, *_placed(slopes, ctx.places, [None] * ctx.count)

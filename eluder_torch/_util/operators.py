@@ -47,17 +47,17 @@ def define(
     return operator
 
 
+def without_autograd(operator: Any) -> Any:
+    """For an operator whose results are constants, or that only a backward pass calls."""
+    torch.library.impl(operator.name(), "Autograd", torch.library.fallthrough_kernel)
+    return operator
+
+
 def signature(function: Callable[..., Any]) -> tuple[str, str]:
     """The operator's name, and its parameters as a schema lists them."""
     hints = {name: hint for name, hint in function.__annotations__.items() if name != "return"}
     kinds = {name: "str" if get_origin(t) is Literal else _TYPES[t] for name, t in hints.items()}
     return function.__name__.lstrip("_"), ", ".join(f"{k} {name}" for name, k in kinds.items())
-
-
-def each_tensor(change: Callable[..., Tensor], value: Any, *extra: Any) -> Any:
-    if isinstance(value, list) and value and isinstance(value[0], Tensor):
-        return [change(entry, *(more[i] for more in extra)) for i, entry in enumerate(value)]
-    return change(value, *extra) if isinstance(value, Tensor) else value
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -81,23 +81,24 @@ def guard(
         pairs = zip(arguments, places, strict=True)
         rank = max(each.ndim + (place is None) for each, place in pairs if isinstance(each, Tensor))
 
-        def whole(tensor: Tensor, place: int | None) -> Tensor:
+        def whole(value: Any, place: Any) -> Any:
+            if isinstance(value, list) and isinstance(place, list):
+                return list(map(whole, value, place))
             if place is None:
-                return tensor
-            return tensor.movedim(place, 0)[(slice(None), *[None] * (rank - tensor.ndim))]
+                return value
+            return value.movedim(place, 0)[(slice(None), *[None] * (rank - value.ndim))]
 
-        return operator(*map(functools.partial(each_tensor, whole), arguments, places)), None
+        return operator(*map(whole, arguments, places)), None
 
     name, parameters = signature(check)
     operator = define(name, f"({parameters}) -> Tensor", run, lambda x, *_: x.new_empty(()))
-    torch.library.register_vmap(operator, mapped)
+    torch.library.register_vmap(without_autograd(operator), mapped)
 
     @functools.wraps(check)
     def wrapper(tensor: Tensor, *rest: Any) -> Tensor:
         if not traced():
             check(tensor, *rest)  # type: ignore[call-arg]
             return tensor
-        zero = operator(*[each_tensor(torch.detach, each) for each in (tensor, *rest)])
-        return torch.add(tensor, zero)
+        return torch.add(tensor, operator(tensor, *rest))
 
     return wrapper  # type: ignore[return-value]

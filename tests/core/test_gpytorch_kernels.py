@@ -145,7 +145,7 @@ def test_a_term_may_be_negative_if_the_sum_is_valid(weight, valid):
     [
         (None, False),
         (K.RBFKernel() * et.kernels.Categorical() + K.LinearKernel(), False),
-        (K.RBFKernel() + K.RQKernel(), True),
+        (K.RBFKernel() + K.PolynomialKernel(2), True),
         (K.LinearKernel() + et.kernels.Transformed(torch.sin), True),
     ],
 )
@@ -153,6 +153,12 @@ def test_only_structure_that_is_known_throughout_gets_an_envelope(kernel, foreig
     covariance = as_scalar_covariance(kernel, rand(1, 2))
     assert covariance.foreign == foreign
     assert (envelope_of(covariance, region_of(et.Box([0, 0], [1, 1]))) is None) == foreign
+
+
+@pytest.mark.parametrize("kind", [K.RQKernel, K.PeriodicKernel])
+def test_our_own_formula_gets_no_envelope_without_a_proof(kind):
+    covariance = as_scalar_covariance(K.RBFKernel() + kind(), rand(1, 2))
+    assert envelope_of(covariance, region_of(et.Box([0, 0], [1, 1]))) is None
 
 
 def test_a_fresh_rff_kernel_draws_once_in_its_own_dtype():

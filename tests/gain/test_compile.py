@@ -38,7 +38,7 @@ KERNELS = {
     ),
     "tree": lambda: K.PeriodicKernel() * K.RQKernel() + K.LinearKernel() * et.kernels.Categorical(),
     "forms": lambda: (
-        et.kernels.ResponseSurface("linear", [0] * 3, [2] * 3)
+        et.kernels.ResponseSurface("quadratic", [0] * 3, [2] * 3)
         + et.kernels.Geographic(50.0, nu=math.inf, active_dims=[0, 1])
     ),
 }
@@ -184,7 +184,7 @@ def test_a_part_may_have_no_variance():
     ("layer", "count", "wanted"),
     [
         (et.InformationGain(noise=1), 4, {"finite", "feature_gain"}),
-        (et.neural.GainRegularizer(), 4, {"gain_of_features"}),
+        (et.neural.GainRegularizer(), 4, {"regularizer_gain"}),
         (et.InformationGain(K.RBFKernel(), noise=1), 4, {"lone_gain"}),
         (et.InformationGain(K.RBFKernel(active_dims=[0]), noise=1), 200, {"stationary_gain"}),
         (et.InformationGain(K.RQKernel(), noise=1), 200, {"squared_distance", "logdet1p"}),
@@ -311,6 +311,60 @@ def test_an_exported_model_is_saved_and_takes_any_number_of_points(name, tmp_pat
         assert_close(loaded(x), layer(x))
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(("name", "count"), [("features", 4), ("scaled", 4), ("tree", 140)])
+def test_a_decomposed_program_has_the_gradient_and_refuses_the_rest(name, count):
+    layer, x = et.InformationGain(KERNELS[name](), noise=0.1), rand(count, 3)
+    program = torch.export.export(layer, (x,)).run_decompositions().module()
+    x.requires_grad_()
+    found = with_gradients(program(x), [x, *program.parameters()])
+    assert_close(found, with_gradients(layer(x), [x, *layer.parameters()]))
+    with pytest.raises(NotImplementedError, match="only first derivatives"):
+        torch.autograd.grad(program(x), x, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="only first"):
+        program(forward_ad.make_dual(x.detach(), x.detach()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [None, et.kernels.RBF(0.5), K.RQKernel()])
+def test_padding_changes_no_refusal_and_no_value(kernel):
+    x, mask = torch.ones(400, 2, dtype=torch.float64), torch.arange(400) % 150 == 0
+    for gain in (et.information_gain, et.gain_increments):
+        fast = compiled(lambda noise, gain=gain: gain(x, kernel=kernel, noise=noise, mask=mask))
+        assert_close(fast(f64(0.1)), gain(x, kernel=kernel, noise=0.1, mask=mask))
+        with pytest.raises(ValueError, match="too small for float64"):
+            fast(f64(1e-27 if kernel is None else 1e-14))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["features", "scaled", "tree"])
+def test_inference_mode_inside_a_compiled_function(name):
+    layer, x = et.InformationGain(KERNELS[name](), noise=0.1), rand(4, 3)
+
+    def evaluate(x):
+        with torch.inference_mode():
+            return layer(x)
+
+    assert_close(compiled(evaluate)(x), layer(x).detach())
+
+
+@pytest.mark.slow
+def test_a_variance_gain_is_one_graph_for_every_size():
+    layer = et.VarianceGain(et.kernels.RBF(0.5), noise=0.1, targets=rand(3, 2))
+    fast = compiled(layer, dynamic=True)
+    for size, stance in ((7, "default"), (4, "fail_on_recompile"), (50, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            assert_close(fast(x := rand(size, 2)), layer(x))
+
+
+def test_faults_that_show_while_tracing_are_raised_as_they_are():
+    with pytest.raises(ValueError, match="there are 4 points"):
+        compiled(lambda x: et.gain_increments(x=x, noise=x[0])[2])(rand(4, 2))
+    with pytest.raises(TypeError, match="mask must be boolean"):
+        compiled(lambda x, mask: et.information_gain(x, noise=1, mask=mask))(rand(4, 2), rand(4))
+
+
 def test_export_names_a_kernel_that_it_cannot_take():
     layer = et.InformationGain(K.PolynomialKernel(2), noise=0.1)
     with pytest.raises(NotImplementedError, match="PolynomialKernel"):
@@ -368,7 +422,7 @@ def test_a_later_layer_may_overwrite_the_features():
 def test_a_kernel_may_stay_on_the_cpu(monkeypatch):
     """As a float64 kernel does when its model moves to MPS."""
     layer = et.InformationGain(et.kernels.RBF(0.5), noise=0.1)
-    monkeypatch.setattr(modes, "_is_exporting", lambda: True)
+    monkeypatch.setattr(modes, "is_exporting", lambda: True)
     with FakeTensorMode() as mode:
         leaves = {name: mode.from_tensor(p) for name, p in layer.named_parameters()}
         buffers = {name: mode.from_tensor(b) for name, b in layer.named_buffers()}

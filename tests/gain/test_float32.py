@@ -119,3 +119,15 @@ def test_no_random_generator_is_touched(accepted):
     assert ours(x, 1.0, False) == ours(x, 1.0, False)
     assert torch.equal(before, torch.get_rng_state())
     assert len(accepted) == 2
+
+
+@pytest.mark.parametrize("noise", [30.0, 300.0, 870.0])
+def test_equal_pivots_near_one(noise):
+    found = et.information_gain(torch.eye(256), noise=noise).item()
+    assert found == pytest.approx(256 * np.log1p(1 / noise), rel=PROMISED / 4)
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_long_rows_of_equal_terms(by_columns):
+    x = 0.37 * torch.randn(32, 2**14).sign()
+    assert max(errors(x.T.contiguous().T if by_columns else x, 0.25, True)) <= PROMISED / 4

@@ -71,9 +71,8 @@ def test_a_thousand_inputs_from_spread_to_collapsed(kind, accepted):
         shape = rng.permutation([int(2 ** rng.uniform(3, 10.5)), int(2 ** rng.uniform(2, 7.5))])
         x = KINDS[kind](torch.randn(*shape), 10 ** rng.uniform(-4, 0))
         x, noise, unit = x / x.square().sum(1).mean().sqrt(), 10 ** rng.uniform(-3, 1), rng.random()
-        if unit < 0.5 and not x.any(1).all():
-            continue  # where normalising has no gradient
-        assert max(errors(x, noise, unit < 0.5)) <= PROMISED
+        unit = unit < 0.5 and bool(x.any(1).all())  # a row of zeros has no direction
+        assert max(errors(x, noise, unit)) <= PROMISED
     assert len(accepted) >= (80 if kind == "spread" else 1)
 
 

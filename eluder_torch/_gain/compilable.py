@@ -30,16 +30,21 @@ def compilable(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
             return eager(function)(*args, **kwargs)
         try:
             return once_differentiable(function(*args, **kwargs))
-        except (ValueError, TypeError) as error:
-            x = args[0] if args else kwargs.get("x")
-            if not (torch.compiler.is_dynamo_compiling() and isinstance(x, Tensor)):
-                raise
-            # A fault in shapes shows while tracing, where the compiler would report it as its own.
-            shape = x.shape[: -1 if function.__name__.endswith("increments") else -2]
-            result = x.new_zeros(shape, dtype=result_dtype(x))
-            return _refused(result, error.args[0], isinstance(error, TypeError))
+        except ValueError as error:
+            return _refusal(function, args, kwargs, error, False)
+        except TypeError as error:
+            return _refusal(function, args, kwargs, error, True)
 
     return wrapper
+
+
+def _refusal(function: Any, args: Any, kwargs: Any, error: Exception, of_type: bool) -> Tensor:
+    """Put off a fault that shows while tracing, where the compiler would report it as its own."""
+    x = args[0] if args else kwargs.get("x")
+    if not (torch.compiler.is_dynamo_compiling() and isinstance(x, Tensor)):
+        raise error
+    shape = x.shape[: -1 if function.__name__.endswith("increments") else -2]
+    return _refused(x.new_zeros(shape, dtype=result_dtype(x)), str(error), of_type)
 
 
 @guard

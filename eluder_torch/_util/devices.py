@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .errors import raise_if_out_of_memory
+from .modes import traced
 
 P = ParamSpec("P")
 
@@ -52,6 +53,8 @@ def hands_back(name: str) -> Callable[[Callable[P, Tensor]], Callable[P, Tensor]
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor:
             like = args[place] if place < len(args) else kwargs.get(name)
+            if traced():  # torch 2.6 cannot trace an exception that passes a handler
+                return handed_back(function(*args, **kwargs), like)
             try:
                 return handed_back(function(*args, **kwargs), like)
             except (RuntimeError, MemoryError) as error:

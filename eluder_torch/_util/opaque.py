@@ -12,6 +12,8 @@ from .operators import REVISION, define, has_values, signature, without_autograd
 
 P = ParamSpec("P")
 
+# torch 2.6 drops an operator that works in place if the result is unused, and its errors with it.
+_MAY_GUESS = torch.__version__ >= "2.7"
 _FIRST_ORDER = (
     "A gain in a decomposed program has only first derivatives, in reverse mode. Use the program "
     "as torch.export gave it, before run_decompositions."
@@ -50,7 +52,7 @@ def opaque(
                     result.copy_(right)
 
         def value_and_slopes(places: list[int], *arguments: Any) -> Any:
-            if guess is None or (guessed := guess(*arguments)) is None:
+            if not (guess and _MAY_GUESS) or (guessed := guess(*arguments)) is None:
                 return with_slopes(places, None, *arguments)
             results = [guessed.value, *(guessed.slopes[i].contiguous() for i in places)]
             corrected(guessed.holds, results, places, *arguments)

@@ -20,8 +20,15 @@ from eluder_torch._util import modes
 from oracles import f64, rand
 
 # The compiler's own use of torch.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning",
+    "ignore:The .grad attribute",
+    "ignore:Attempted to insert a get_attr Node",  # torch 2.6, on an exported constant
+    "ignore:Node lifted_tensor",
+)
 
+# The compiler of torch 2.6 cannot read an exception, so a fault in shapes breaks its graph.
+READS_ERRORS = torch.__version__ >= "2.7"
 K, C = gpytorch.kernels, gpytorch.constraints
 KERNELS = {
     "features": lambda: None,
@@ -166,10 +173,11 @@ FAULTS = {
 def test_a_refusal_reads_as_in_eager_code(name):
     layer, x = et.InformationGain(FAULTS[name][0](), noise=0.1), FAULTS[name][1]
     messages = []
-    for run in (layer, compiled(layer)):
+    for run in (layer, compiled(layer, fullgraph=READS_ERRORS or name != "lengthscales")):
         with pytest.raises(ValueError, match=r"\w") as caught:
             run(x)
-        messages.append(str(caught.value).split(" GB is free")[0].rstrip("0123456789.,"))
+        # The compiler may add lines of its own, and the free memory varies.
+        messages.append(re.sub(r"[\d.,]+ GB is free", "", str(caught.value).splitlines()[0]))
     assert messages[0] == messages[1]
 
 
@@ -303,7 +311,10 @@ def test_an_exported_model_has_every_derivative(name):
 
 @pytest.mark.parametrize("name", ["features", "scaled", "tree"])
 def test_an_exported_model_is_saved_and_takes_any_number_of_points(name, tmp_path):
-    layer, sizes = et.InformationGain(KERNELS[name](), noise=0.1), [{0: torch.export.Dim("n")}]
+    layer, sizes = (
+        et.InformationGain(KERNELS[name](), noise=0.1),
+        [{0: torch.export.Dim("n", max=10**6)}],
+    )
     program = torch.export.export(layer, (rand(4, 3),), dynamic_shapes=sizes)
     torch.export.save(program, tmp_path / "layer.pt2")
     loaded = torch.export.load(tmp_path / "layer.pt2").module()
@@ -359,10 +370,12 @@ def test_a_variance_gain_is_one_graph_for_every_size():
 
 
 def test_faults_that_show_while_tracing_are_raised_as_they_are():
+    third = compiled(lambda x: et.gain_increments(x=x, noise=x[0])[2], fullgraph=READS_ERRORS)
     with pytest.raises(ValueError, match="there are 4 points"):
-        compiled(lambda x: et.gain_increments(x=x, noise=x[0])[2])(rand(4, 2))
+        third(rand(4, 2))
+    masked = compiled(lambda x, m: et.information_gain(x, noise=1, mask=m), fullgraph=READS_ERRORS)
     with pytest.raises(TypeError, match="mask must be boolean"):
-        compiled(lambda x, mask: et.information_gain(x, noise=1, mask=mask))(rand(4, 2), rand(4))
+        masked(rand(4, 2), rand(4))
 
 
 def test_export_names_a_kernel_that_it_cannot_take():

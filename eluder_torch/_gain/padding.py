@@ -79,8 +79,9 @@ def _packed(request: GainRequest, kept: Tensor) -> GainRequest:
 
 
 def longest_set(noise: Tensor) -> int:
-    """How many rows count in the fullest of the packed sets that have this noise (..., n)."""
-    return int(values_of(noise).isfinite().sum(-1).max())
+    """How many rows there are up to the last that counts in some set, from the noise (..., n)."""
+    places = torch.arange(1, noise.shape[-1] + 1, device=noise.device)
+    return int((values_of(noise).isfinite() * places).max())
 
 
 def without_padding(x: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,17 @@
 """Which path a gain takes. Other tests hold each path to independent answers."""
 
+import math
+
 import gpytorch
 import pytest
 import torch
 
 import eluder_torch as et
 from eluder_torch._gain import paths
+from eluder_torch._gain.functional import gain_of
 from eluder_torch._gain.request import check_request
 
-from oracles import rand
+from oracles import f64, rand
 
 RBF = et.kernels.RBF(0.5)
 
@@ -79,3 +82,11 @@ def test_transforms_and_the_compiler():
     ]
     with torch.autograd.forward_ad.dual_level():
         assert paths.choose_paths(small) == ["gram"]
+
+
+def test_rows_of_infinite_noise_may_stand_anywhere():
+    """As they do where a design gives a candidate no weight."""
+    request, _ = check_request(x := rand(4, 3), None, 0.1, None, None)
+    request.noise = f64([math.inf, 0.1, math.inf, 0.1])
+    right = torch.logdet(torch.eye(2) + x[1::2] @ x[1::2].T / 0.1)
+    torch.testing.assert_close(gain_of(request), right)

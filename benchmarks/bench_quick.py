@@ -1,7 +1,8 @@
 """The quick bracket beside the default: CPU seconds on one thread, and memory on large pools.
 
-With no argument it compares the two on rows with a power-law spectrum. An argument is either a
-size such as 20000x768, for the quick bracket alone, or a .pt file of embeddings to compare on.
+With no argument it compares the two on rows with a power-law spectrum, and on the digits. An
+argument is either a size such as 20000x768, for the quick bracket alone, or a .pt file of
+embeddings to compare on.
 """
 
 import argparse
@@ -99,3 +100,4 @@ if __name__ == "__main__":
         else:
             compare("2,048×128, decay 0.8", power_law(2048, 128, 0.8), 0.5)
             compare("4,096×384, decay 0.5", power_law(4096, 384, 0.5), 1.0)
+            compare("Digits", normalize(et.datasets.digits().points.double()), 0.5)

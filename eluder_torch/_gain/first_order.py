@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._util.modes import under_transform
-from .._util.operators import REVISION, define, has_values
+from .._util.operators import define, has_values
 
 
 def once_differentiable(result: Tensor) -> Tensor:
@@ -15,6 +15,8 @@ def once_differentiable(result: Tensor) -> Tensor:
     The compiler's own refusal is missed by `torch.autograd.grad` unless the backward graph happens
     to read an input, and the second-order term is then left out.
     """
+    from .._util.revision import REVISION
+
     wanted = result.requires_grad and not under_transform()
     return _marked(REVISION, result) if wanted else result
 

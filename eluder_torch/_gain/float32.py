@@ -21,15 +21,14 @@ from .._numerics.linalg import diagonal
 from .._util.checks import extremes
 from .._util.devices import has_full_float32
 from .._util.memory import chunks, empty
-from .rows import Rows, drop_radial_parts, gram_rows, row_chunks, through_node
+from .rows import Rows, as_wide, drop_radial_parts, gram_rows, row_chunks, through_node
 
 # Eight probes make a norm seem four times too small once in 7,000 at worst, which is at rank one.
 _PROBES = 8
 _TOLERANCE = 5e-6  # on the measured relative errors, so a quarter of what is promised
 _LEAST_WORK = 2**24  # multiplications in a Gram matrix; below, the check costs what it saves
-_HOPELESS = (
-    2.5  # a mean diagonal entry over its pivot, among the first few, that spares the attempt
-)
+# A mean diagonal entry over its pivot, among the first few, that spares the attempt.
+_HOPELESS = 2.5
 
 
 def suits_float32(rows: Rows) -> bool:
@@ -51,7 +50,7 @@ class _Float32Gain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, beside: Tensor | None, rows: Rows) -> Tensor:
         z, norms = _scaled(x, rows.unit)
-        wide, slope = _wide(z), None
+        wide, slope = as_wide(z), None
         with torch.autocast("cpu", enabled=False):
             _require_hope(wide, rows.noise)
             blocks = row_blocks(wide.shape[-2], z)
@@ -90,7 +89,7 @@ def float32_slope(
         norms = _moderate(norms).float()
     probes, shift = _probes(weights.shape[-1]), _radial_share(weights, rows, z)
     solved = probes @ weights
-    image = (solved if shift is None else solved - shift[..., None] * probes) @ _wide(z)
+    image = (solved if shift is None else solved - shift[..., None] * probes) @ as_wide(z)
     error, energy = z.new_zeros(z.shape[:-2]), rows.trace * rows.noise
     slope = _checked_slope(z, norms, weights.clone(), shift, image, error, energy)
     return _pulled_back(slope, norms, upstream, rows.noise)
@@ -111,10 +110,6 @@ def _scaled(x: Tensor, unit: bool) -> tuple[Tensor, Tensor | None]:
     parts = (take_rows(x, rows).double() for rows in row_chunks(x))
     norms = _moderate(torch.cat([vector_norm(p, dim=-1, keepdim=True) for p in parts], -2)).float()
     return torch.div(x, norms, out=empty(x.shape, x.device, torch.float32)), norms
-
-
-def _wide(z: Tensor) -> Tensor:
-    return z.mT if z.shape[-2] > z.shape[-1] else z
 
 
 def _require_hope(wide: Tensor, noise: float) -> None:

@@ -19,7 +19,7 @@ from .._numerics.blocks import (
 from .._numerics.linalg import diagonal
 from .._util.checks import result_dtype
 from .float32 import float32_slope
-from .rows import Rows, drop_radial_parts, gram_rows, row_chunks, safe_trace, through_node
+from .rows import Rows, as_wide, drop_radial_parts, gram_rows, row_chunks, safe_trace, through_node
 
 _IN_CACHE = 2**17  # entries, up to which a change of layout costs more than it saves
 
@@ -28,7 +28,7 @@ class _GramGain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, beside: Tensor | None, rows: Rows, mixed: bool) -> Tensor:
         z, norms = (x, None) if x.dtype == torch.float64 else _widened(x, rows.unit)
-        wide, safe = z if z.shape[-2] <= z.shape[-1] else z.mT, safe_trace(x.dtype)
+        wide, safe = as_wide(z), safe_trace(x.dtype)
         careful = rows.trace > (safe / 100 if x.is_cpu else safe)
         blocks = row_blocks(wide.shape[-2], x)
         saved = factorise(gram_rows(wide, rows.noise), blocks, careful=careful)
@@ -59,7 +59,7 @@ class _GramGain(torch.autograd.Function):
             left, right = (z, weights) if tall else (weights, z)
             slope = plus_product(z, left, right, beta=0, alpha=scale)
         else:
-            wide = z.mT if tall else z
+            wide = as_wide(z)
             slope = torch.matmul(weights * scale, wide, out=padded_empty(wide.shape, z))
             slope = slope.mT if tall else slope
         factor = upstream[..., None, None] if upstream.ndim else upstream

@@ -120,6 +120,11 @@ def drop_radial_parts(slope: Tensor, units: Tensor) -> None:
         part.addcmul_(unit, (part * unit).sum(-1, keepdim=True), value=-1)
 
 
+def as_wide(rows: Tensor) -> Tensor:
+    """The rows or their transpose, so that its product with its own transpose is the smaller."""
+    return rows.mT if rows.shape[-2] > rows.shape[-1] else rows
+
+
 def tall(rows: Tensor) -> Tensor:
     return rows if rows.shape[-2] >= rows.shape[-1] else rows.mT  # the cheaper Gram matrix
 

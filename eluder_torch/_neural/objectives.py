@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._covariance.recognise import Kernel, require_kernel
 from .._dimension.width import width_unit
 from .._gain.compilable import compilable
-from .._gain.feature_form import qr_increments, within_feature_memory
+from .._gain.feature_form import empty_gain, qr_increments, within_feature_memory
 from .._gain.functional import gain_increments, information_gain
 from .._gain.padding import as_mask
 from .._gain.paths import solve
@@ -315,7 +315,7 @@ def _warn_if_nan(value: float) -> None:
         )
 
 
-@opaque(lambda x, *_: x.new_empty(x.shape[:-2], dtype=result_dtype(x)))
+@opaque(lambda x, *_: empty_gain(x))
 def _regularizer_gain(
     x: Tensor, kept: Tensor | None, normalize: Normalize, noise: Tensor
 ) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .modes import is_exporting, traced, under_transform
-from .operators import REVISION, define, has_values, signature, without_autograd
+from .operators import define, has_values, signature, without_autograd
 
 P = ParamSpec("P")
 
@@ -92,6 +92,8 @@ def opaque(
         @functools.wraps(function)
         def wrapper(*arguments: Any) -> Tensor:
             if traced() and not under_transform():
+                from .revision import REVISION
+
                 return operator(REVISION, *arguments)  # type: ignore[no-any-return]
             return function(*arguments)  # type: ignore[call-arg]
 

@@ -6,9 +6,7 @@ values, or is faster than the compiler's code would be. Outside the compiler bot
 """
 
 import functools
-import zlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Concatenate, Literal, ParamSpec, get_origin
 
 import torch
@@ -26,11 +24,6 @@ _TYPES: dict[Any, str] = {
     **{int: "SymInt", int | None: "SymInt?", list[int]: "SymInt[]"},
     **{float: "float", list[float]: "float[]", bool: "bool", str: "str"},
 }
-# The compiler's cache on disk knows an operator's arguments, but not the code behind it. With this
-# among them, what it compiled for another version of the library is never used.
-REVISION = zlib.crc32(
-    b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("[!.]*.py"))))
-)
 
 
 def define(
@@ -48,7 +41,7 @@ def define(
 
 
 def without_autograd(operator: Any) -> Any:
-    """For an operator whose results are constants, or that only a backward pass calls."""
+    """For an operator through which no gradient flows."""
     torch.library.impl(operator.name(), "Autograd", torch.library.fallthrough_kernel)
     return operator
 
